@@ -1,0 +1,22 @@
+"""Sharpness measures for any PyTorch model, and the SAM optimiser."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flatsharp.measures import Measurement, Report, expected_calibration_error, measure
+    from flatsharp.sam import SAM
+
+__version__ = "0.1.0"
+__all__ = ["SAM", "Measurement", "Report", "expected_calibration_error", "measure"]
+
+
+def __getattr__(name: str) -> Any:
+    # Resolved on first use, so that the command and `flatsharp.report` start without torch.
+    if name in __all__:
+        return getattr(import_module("flatsharp.sam" if name == "SAM" else "flatsharp.measures"), name)
+    raise AttributeError(f"module 'flatsharp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
