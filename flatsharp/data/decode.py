@@ -1,0 +1,88 @@
+"""From image files to a `Split`: decode, order by digest, resize."""
+
+import hashlib
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from flatsharp.data.split import Split
+from flatsharp.data.tree import DataError, reading
+
+MAX_IMAGE_SIZE = 1024
+MAX_SPLIT_BYTES = 32 << 30
+
+# Formats that Pillow decodes itself. Others, such as EPS, would start another program.
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+
+class Example(NamedTuple):
+    """One image, not yet decoded: its pixels (H x W x 3, or H x W), or a way to read its file."""
+
+    where: str
+    label: int
+    content: np.ndarray | Callable[[], bytes]
+
+
+def decode(examples: Sequence[Example], image_size: int | None = None) -> Split:
+    """Decode `examples`, and order them by the digest of their pixels before resizing."""
+    images = np.empty(0, np.uint8)
+    keys = []
+    for row, example in enumerate(examples):
+        image = _open(example)
+        digest = hashlib.sha256(image.convert("RGB").tobytes()).digest()
+        keys.append((digest, example.label, image.size))
+        if image_size is not None and image.size != (image_size, image_size):
+            image = ImageOps.fit(image, (image_size, image_size), Image.Resampling.BICUBIC)
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if row == 0:
+            images = _allocate(len(examples), pixels.shape, example.where)
+        elif pixels.shape != images.shape[1:]:
+            raise DataError(
+                f"{example.where} is {image.width} x {image.height} pixels, but "
+                f"{examples[0].where} is {images.shape[3]} x {images.shape[2]}. "
+                "Set image_size to bring all images to one size."
+            )
+        images[row] = pixels
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    labels = torch.tensor([examples[row].label for row in order], dtype=torch.int64)
+    return Split(torch.from_numpy(images[order]), labels)
+
+
+def _allocate(count: int, shape: tuple[int, ...], first: str) -> np.ndarray:
+    channels, height, width = shape
+    if max(height, width) > MAX_IMAGE_SIZE:
+        raise DataError(
+            f"{first} is {width} x {height} pixels, past the limit of {MAX_IMAGE_SIZE} a side. "
+            "Set image_size to shrink the images."
+        )
+    if (size := count * channels * height * width) > MAX_SPLIT_BYTES:
+        raise DataError(
+            f"{count:,} images of {width} x {height} pixels, from {first} on, need {size >> 30} "
+            f"GiB, past the limit of {MAX_SPLIT_BYTES >> 30} GiB. Set a smaller image_size."
+        )
+    return np.empty((count, *shape), np.uint8)
+
+
+def _open(example: Example) -> Image.Image:
+    """Pixels as they are; a file as upright 8-bit RGB."""
+    if isinstance(example.content, np.ndarray):
+        return Image.fromarray(example.content)
+    with reading(example.where, "Replace or remove that image."), warnings.catch_warnings():
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        try:
+            image: Image.Image = Image.open(io.BytesIO(example.content()), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no known range")
+        elif image.mode == "P":
+            image = image.convert("RGBA")
+        return image.convert("RGB")

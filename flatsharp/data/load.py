@@ -1,0 +1,156 @@
+"""A data set by name: found, decoded once, checked and cut to size."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flatsharp.data.cache import Entry, cached
+from flatsharp.data.catalogue import DATASETS, PUBLISHED, dataset_name
+from flatsharp.data.decode import MAX_IMAGE_SIZE, Example, decode
+from flatsharp.data.download import fetch
+from flatsharp.data.layouts import Folders, Layout, Listing
+from flatsharp.data.lookup import data_folder, find_dataset
+from flatsharp.data.split import ImageSet, Split, check_count, first_of_each_class
+from flatsharp.data.tree import DataError, stamp
+from flatsharp.errors import unknown
+
+DIGITS_TRAIN_PER_CLASS = 30
+
+
+def load_images(
+    name: str,
+    *,
+    folder: str | Path | None = None,
+    train_per_class: int | None = None,
+    test_per_class: int | None = None,
+    image_size: int | None = None,
+    require_full: bool = False,
+) -> ImageSet:
+    """Load one of `DATASETS`, or your own `train/<class>/*` and `test/<class>/*` in `folder`.
+
+    "n a class" means the n images of each class whose SHA-256 sorts first. `image_size` then scales
+    the shorter side and crops the centre; without it all images must have one size. `require_full`
+    refuses a copy of a published set that lacks images.
+
+    >>> load_images("digits", train_per_class=5).train.images.shape
+    torch.Size([50, 1, 8, 8])
+    """
+    check_count("train_per_class", train_per_class)
+    check_count("test_per_class", test_per_class)
+    check_count("image_size", image_size)
+    if image_size is not None and image_size > MAX_IMAGE_SIZE:
+        raise ValueError(f"image_size is {image_size}, past the limit of {MAX_IMAGE_SIZE}")
+    name = dataset_name(name)
+    with _source(name, folder) as source:
+        state = source.stamp()
+        train, classes = _load(source, state, "train", train_per_class, image_size, require_full)
+        test, test_classes = _load(source, state, "test", test_per_class, image_size, require_full)
+    if test_classes != classes:
+        raise DataError(f"the two splits in {source.path} name different classes. Get both again.")
+    if train.images.shape[1:] != test.images.shape[1:]:
+        raise DataError(
+            f"the training and test images in {source.path} differ in size. "
+            "Set image_size to bring all images to one size."
+        )
+    return ImageSet(name, train, test, tuple(classes))
+
+
+class _Digits(Layout):
+    """scikit-learn's digits, scaled from 0..16 to 0..255, with a fixed split."""
+
+    def stamp(self) -> str:
+        return stamp([])
+
+    def examples(self, part: str) -> Listing:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
+        pairs = zip(digits.target.tolist(), pixels, strict=True)
+        whole = decode([Example("digits", label, image) for label, image in pairs])
+        train = set(first_of_each_class(whole.labels, DIGITS_TRAIN_PER_CLASS).tolist())
+        rows = [row for row in range(len(whole)) if (row in train) == (part == "train")]
+        examples = [
+            Example("digits", int(whole.labels[r]), whole.images[r, 0].numpy()) for r in rows
+        ]
+        return examples, list("0123456789")
+
+
+def _source(name: str, folder: str | Path | None) -> Layout:
+    if name == "digits":
+        if folder is not None:
+            raise ValueError("digits come with scikit-learn: drop the folder, or rename your set")
+        return _Digits(Path("scikit-learn"), name)
+    root = data_folder()
+    path = (root or Path.cwd()) / Path(name if folder is None else folder).expanduser()
+    if name not in PUBLISHED:
+        if path.exists():
+            return Folders(path, name)
+        if folder is None:
+            raise DataError(f"{unknown('data set', name, DATASETS)}; or your own images in {path}")
+        raise DataError(f"{path} does not exist. It should hold train/<class>/ and test/<class>/.")
+    if found := find_dataset(name, None if folder is None else path):
+        return found
+    title = PUBLISHED[name].title
+    if folder is not None:
+        raise DataError(f"{title} is not in {path}. Correct the folder, or leave it out.")
+    if root is not None:
+        raise DataError(
+            f"{title} is not in {root} (FLATSHARP_DATA). "
+            f"Put it there, or run `flatsharp fetch {name}`."
+        )
+    return _source(name, fetch(name))
+
+
+def _load(
+    source: Layout, state: str, part: str, per_class: int | None, size: int | None, full: bool
+) -> tuple[Split, list[str]]:
+    published = PUBLISHED.get(source.name)
+    if published and size == published.side:
+        size = None  # the same images, so share their entry in the cache
+
+    def build() -> Entry:
+        examples, classes = source.examples(part)
+        _check(source, part, examples, classes)
+        return decode(examples, size), classes
+
+    def rows(labels: Tensor, classes: list[str]) -> Tensor:
+        if full and published:
+            whole = published.per_class[part]
+            if (labels.bincount(minlength=published.classes) != whole).any():
+                raise DataError(
+                    f"{source.path} is a sample of {published.title}, not the full set: it has "
+                    f"{len(labels):,} {part} images, and {source.name} has {whole:,} a class, "
+                    f"{whole * published.classes:,} in all. Run `flatsharp fetch {source.name}`."
+                )
+        if per_class is None:
+            return torch.arange(len(labels))
+        where = f"the {part} split of {source.name} in {source.path}"
+        return first_of_each_class(labels, per_class, where, classes)
+
+    return cached(f"{source.name} {source.path} {part} {size}", state, build, rows)
+
+
+def _check(source: Layout, part: str, examples: list[Example], classes: list[str]) -> None:
+    """Refuse what cannot be the data set that it is named after."""
+    if not examples:
+        raise DataError(f"{source.path} has no {part} images. Replace it with a whole copy.")
+    if len(classes) < 2:
+        raise DataError(f"{source.path} has one class. Give each class a folder in train/.")
+    for example in examples:
+        if not 0 <= example.label < len(classes):
+            raise DataError(
+                f"{example.where} has the label {example.label}, but there are {len(classes)} "
+                "classes. Replace it with a whole copy."
+            )
+    if published := PUBLISHED.get(source.name):
+        present = len({example.label for example in examples})
+        height, width = decode(examples[:1]).images.shape[2:]
+        if {len(classes), present} != {published.classes} or {height, width} != {published.side}:
+            raise DataError(
+                f"{source.path} has {part} images of {width} x {height} pixels in {present} of "
+                f"{len(classes)} classes, but {published.title} has {published.side} x "
+                f"{published.side} in {published.classes}. Replace it, or give it its own name."
+            )

@@ -1,0 +1,75 @@
+"""Labelled images in memory, and the rule that picks n of each class."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images (uint8, N x C x H x W) and labels (int64), in the order of the subset rule.
+
+    That order is by the SHA-256 of each image as it was read, before any resizing or regenerated
+    corruption, so the first n rows of a class are "n a class".
+    """
+
+    images: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def digest(self) -> str:
+        """Hex SHA-256 of the shape, the images and the labels."""
+        content = hashlib.sha256("x".join(map(str, self.images.shape)).encode())
+        content.update(self.images.cpu().contiguous().numpy().data)
+        content.update(self.labels.cpu().numpy().astype("<i8").tobytes())
+        return content.hexdigest()
+
+    def subset(self, per_class: int | None) -> "Split":
+        """The first `per_class` images of each class, in the same order; all of them for None."""
+        if per_class is None:
+            return self
+        rows = first_of_each_class(self.labels, per_class)
+        return Split(self.images[rows], self.labels[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """A data set. Label i stands for `classes[i]`."""
+
+    name: str
+    train: Split
+    test: Split
+    classes: tuple[str, ...]
+
+
+def check_count(what: str, value: object) -> None:
+    """Refuse anything but None or a whole number from 1 up."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{what} must be a whole number of at least 1, not {value!r}")
+
+
+def first_of_each_class(
+    labels: Tensor, per_class: int, where: str = "the split", classes: Sequence[str] = ()
+) -> Tensor:
+    """The rows, ascending, of the first `per_class` examples of each label that occurs."""
+    check_count("the number of images a class", per_class)
+    values, counts = labels.unique(return_counts=True)
+    if per_class > (fewest := int(counts.min())):
+        label = int(values[counts.argmin()])
+        raise ValueError(
+            f"asked for {per_class} images a class, but {where} has only {fewest} of class "
+            f"{classes[label] if classes else label!r}. Ask for at most {fewest}, or get more."
+        )
+    starts = counts.cumsum(0) - counts
+    by_class = labels.argsort(stable=True)
+    return by_class[starts[:, None] + torch.arange(per_class)].flatten().sort().values
