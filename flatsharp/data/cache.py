@@ -68,6 +68,12 @@ def cached(slot: str, stamp: str, build: Callable[[], Entry], rows: Choice | Non
     return Split(split.images[chosen], split.labels[chosen]), notes
 
 
+def remembered(slot: str, stamp: str, find_out: Callable[[], Any]) -> Any:
+    """Like `cached`, for notes with no images."""
+    nothing = Split(torch.zeros(1, 1, dtype=torch.uint8), torch.zeros(1, dtype=torch.int64))
+    return cached(slot, stamp, lambda: (nothing, find_out()))[1]
+
+
 def _checksums(images: Tensor) -> Tensor:
     """One for each image, so that a subset is checked without reading the rest."""
     return torch.tensor([zlib.crc32(image) for image in images.numpy()], dtype=torch.int64)

@@ -32,11 +32,14 @@ class Split:
         content.update(self.labels.cpu().numpy().astype("<i8").tobytes())
         return content.hexdigest()
 
-    def subset(self, per_class: int | None) -> "Split":
-        """The first `per_class` images of each class, in the same order; all of them for None."""
+    def subset(self, per_class: int | None, where: str = "the split") -> "Split":
+        """The first `per_class` images of each class, in the same order; all of them for None.
+
+        `where` names these images in the error, if a class has too few.
+        """
         if per_class is None:
             return self
-        rows = first_of_each_class(self.labels, per_class)
+        rows = first_of_each_class(self.labels, per_class, where)
         return Split(self.images[rows], self.labels[rows])
 
 

@@ -43,7 +43,7 @@ class Tree(ExitStack):
         super().__init__()
         self.path = path
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return sorted(self._files)
 
