@@ -1,0 +1,79 @@
+"""Random augmentation as batched tensor operations.
+
+Drawing and applying are apart: a whole epoch is drawn on the CPU, so that it is the same on
+every device, and each batch is then transformed on the device without waiting for the host.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+
+class Augmentation(Protocol):
+    def draw(self, count: int, generator: Generator) -> Tensor:
+        """One row of random choices for each of `count` images."""
+
+    def apply(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        """Transform square images (N × C × H × W, in [0, 1]) by their rows of `draws`."""
+
+
+@dataclass(frozen=True)
+class PadCrop:
+    """Pad with `fill` (0 to 255), crop back to size at random, and flip half if `flip`."""
+
+    padding: int
+    fill: int
+    flip: bool
+
+    def draw(self, count: int, generator: Generator) -> Tensor:
+        corners = torch.randint(2 * self.padding + 1, (count, 2), generator=generator)
+        flips = torch.randint(2 if self.flip else 1, (count, 1), generator=generator)
+        return torch.cat([corners, flips], dim=1)
+
+    def apply(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        top, left, flipped = draws[:, :, None].unbind(1)
+        steps = torch.arange(pixels.shape[-1], device=pixels.device)
+        rows = top + steps
+        columns = left + torch.where(flipped.bool(), steps.flip(0), steps)
+        padded = functional.pad(pixels, (self.padding,) * 4, value=self.fill / 255)
+        image = torch.arange(len(pixels), device=pixels.device)[:, None, None]
+        crops = padded.permute(0, 2, 3, 1)[image, rows[:, :, None], columns[:, None, :]]
+        return crops.permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class ResizedCrop:
+    """torchvision's `RandomResizedCrop` at its defaults, back to `size`, then a random flip."""
+
+    size: int
+
+    def draw(self, count: int, generator: Generator) -> Tensor:
+        # Ten tries at a box of 8% to 100% of the area and a ratio of 3/4 to 4/3; the first
+        # that fits is kept, and the whole image if none does.
+        area = self.size**2 * torch.empty(count, 10).uniform_(0.08, 1, generator=generator)
+        limit = math.log(4 / 3)
+        ratio = torch.empty(count, 10).uniform_(-limit, limit, generator=generator).exp()
+        tries = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round()
+        tries = torch.cat([tries, torch.full((count, 1, 2), float(self.size))], dim=1)
+        fits = ((tries >= 1) & (tries <= self.size)).all(dim=2)
+        sides = tries[torch.arange(count), fits.int().argmax(dim=1)]
+        corners = (torch.rand(count, 2, generator=generator) * (self.size - sides + 1)).floor()
+        flips = torch.randint(2, (count, 1), generator=generator)
+        return torch.cat([corners, sides, flips], dim=1)
+
+    def apply(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        top, left, height, width, flipped = draws[:, :, None].unbind(1)
+        rows, columns = self._samples(top, height), self._samples(left, width)
+        columns = torch.where(flipped.bool(), columns.flip(1), columns)
+        grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)
+        return functional.grid_sample(pixels, grid, align_corners=False)
+
+    def _samples(self, start: Tensor, length: Tensor) -> Tensor:
+        """Where each output pixel reads, kept inside the box, in `grid_sample`'s coordinates."""
+        centres = (torch.arange(self.size, device=start.device) + 0.5) * length / self.size
+        inside = torch.minimum(centres.clamp(min=0.5), length - 0.5)
+        return 2 * (start + inside) / self.size - 1

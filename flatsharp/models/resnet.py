@@ -1,0 +1,38 @@
+"""ResNet-18 for small images (He et al., 2016): a 3 × 3 stem and no max-pool."""
+
+from torch import Tensor, nn
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.shortcut: nn.Module = nn.Identity()
+        if stride != 1:
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.shortcut(x)).relu_()
+
+
+def resnet18(channels: int, width: int, outputs: int) -> nn.Sequential:
+    """Four stages of two blocks, of widths 1, 2, 4 and 8 times `width`."""
+    layers = [
+        nn.Conv2d(channels, width, 3, padding=1, bias=False),
+        nn.BatchNorm2d(width),
+        nn.ReLU(inplace=True),
+    ]
+    previous = width
+    for stage in range(4):
+        current = width * 2**stage
+        layers += [BasicBlock(previous, current, 2 if stage else 1), BasicBlock(current, current, 1)]
+        previous = current
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(previous, outputs)
+    )

@@ -1,0 +1,75 @@
+"""The vision transformer for small data sets of Lee et al. (2021)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+PATCH, DEPTH, HEADS = 4, 6, 6
+SHIFTS = ((1, -1, 0, 0), (-1, 1, 0, 0), (0, 0, 1, -1), (0, 0, -1, 1))
+
+
+class LocalityAttention(nn.Module):
+    """Self-attention with a learned temperature, in which no token attends to itself."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        head = width // 8  # 64 at the paper's width
+        self.qkv = nn.Linear(width, 3 * HEADS * head, bias=False)
+        self.log_temperature = nn.Parameter(torch.tensor(-0.5 * math.log(head)))
+        self.project = nn.Linear(HEADS * head, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        scores = (q * self.log_temperature.exp()) @ k.mT
+        itself = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
+        weights = scores.masked_fill(itself, torch.finfo(scores.dtype).min).softmax(-1)
+        return self.project((weights @ v).transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention = nn.Sequential(nn.LayerNorm(width), LocalityAttention(width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, width // 2),
+            nn.GELU(),
+            nn.Linear(width // 2, width),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(x)
+        return x + self.mlp(x)
+
+
+class ViT(nn.Module):
+    """Patches of the image and of four shifted copies, six blocks, and a class token."""
+
+    def __init__(self, channels: int, width: int, outputs: int, image_size: int) -> None:
+        super().__init__()
+        check_shape(width, image_size)
+        features = (1 + len(SHIFTS)) * channels * PATCH**2
+        self.embed = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
+        self.class_token = nn.Parameter(torch.randn(1, 1, width))
+        self.positions = nn.Parameter(torch.randn(1, (image_size // PATCH) ** 2 + 1, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(DEPTH)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def forward(self, images: Tensor) -> Tensor:
+        stack = torch.cat([images, *(functional.pad(images, shift) for shift in SHIFTS)], dim=1)
+        patches = functional.pixel_unshuffle(stack, PATCH).flatten(2).mT
+        tokens = torch.cat([self.class_token.expand(len(images), -1, -1), self.embed(patches)], 1)
+        return self.head(self.blocks(tokens + self.positions)[:, 0])
+
+
+def check_shape(width: int, image_size: int) -> None:
+    """Refuse sizes that the heads or the patches do not divide."""
+    if width % 8:
+        raise ValueError(f"the ViT's width must be a multiple of 8, not {width}")
+    if image_size % PATCH:
+        raise ValueError(
+            f"the ViT cuts images into {PATCH} × {PATCH} patches, but they are {image_size} "
+            f"pixels wide; set image_size to a multiple of {PATCH}"
+        )
