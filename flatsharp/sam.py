@@ -52,8 +52,8 @@ class SAM(Optimizer):
             raise ValueError(f"rho must be finite and at least 0, not {rho}")
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
-        self.base = base
-        self.model = model
+        self.base: Optimizer = base
+        self.model: nn.Module | None = model
         # Optimizer.__init__ would build groups and state of its own. Its unpickling path sets up
         # only the hooks, which is all that a wrapper needs.
         super().__setstate__({"defaults": {**base.defaults, "rho": float(rho)}})

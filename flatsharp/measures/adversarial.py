@@ -1,0 +1,69 @@
+"""Accuracy under attack by projected gradient descent."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flatsharp.measures.checks import positive_number, whole_number
+from flatsharp.measures.complexity import class_scores, continuous_inputs, require_input_gradient
+from flatsharp.measures.derivatives import gradients
+from flatsharp.measures.losses import class_labels, log_odds_against
+from flatsharp.measures.objective import Objective, objective_of
+from flatsharp.measures.randomness import content_digests, stream
+
+
+def adversarial_accuracy(
+    model: nn.Module, data: Any, epsilon: float, steps: int = 10, seed: int = 0
+) -> float:
+    """The share of examples that withstand an ℓ∞ PGD attack (Madry et al., 2018).
+
+    Inputs are pixels in [0, 1]. The attack starts at a uniform point of the ε-ball, drawn from the
+    seed and the example's content, and takes `steps` signed steps of 2.5·ε/steps up the
+    cross-entropy. An example counts only if it is classified correctly as it is and at every step.
+
+    >>> data = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+    >>> adversarial_accuracy(nn.Identity(), data, epsilon=0.1)
+    0.5
+    """
+    epsilon = positive_number("epsilon", epsilon, or_zero=True)
+    if epsilon > 1:
+        raise ValueError(f"epsilon is a share of the pixel range: write {epsilon:g}/255")
+    steps = whole_number("steps", steps, 1)
+    with objective_of(model, data, seed=seed) as objective:
+        survivors = 0
+        for batch, features in zip(objective.batches, continuous_inputs(objective), strict=True):
+            pixels = objective.placed(features)
+            if pixels.min() < 0 or pixels.max() > 1:
+                raise ValueError(
+                    "the attack takes pixels in [0, 1]: move any normalisation into the model"
+                )
+            logits = class_scores(objective, pixels)
+            labels = class_labels(logits, batch.targets.to(logits.device))
+            if (correct := logits.argmax(1) == labels).any():
+                survivors += _survivors(
+                    objective, pixels[correct], labels[correct], epsilon, steps, seed
+                )
+        return survivors / objective.count
+
+
+def _survivors(
+    objective: Objective, pixels: Tensor, labels: Tensor, epsilon: float, steps: int, seed: int
+) -> int:
+    lower, upper = (pixels - epsilon).clamp(min=0), (pixels + epsilon).clamp(max=1)
+    noise = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
+    for row, digest in zip(noise, content_digests(pixels), strict=True):
+        row.uniform_(-1, 1, generator=stream(seed, digest.hex()))
+    attack = (pixels + epsilon * noise.to(pixels)).clamp(lower, upper)
+    for _ in range(steps):
+        with torch.enable_grad():
+            logits = class_scores(objective, attack.requires_grad_())
+            # The log odds rise with the cross-entropy, and their gradient does not underflow.
+            odds = log_odds_against(logits, labels).sum()
+        require_input_gradient(logits)
+        slope = gradients([odds], [attack])[0].sign()
+        attack = (attack + 2.5 * epsilon / steps * slope).clamp(lower, upper)
+        if not (held := logits.argmax(1) == labels).any():
+            return 0
+        attack, labels, lower, upper = attack[held], labels[held], lower[held], upper[held]
+    return int((class_scores(objective, attack).argmax(1) == labels).sum())

@@ -1,0 +1,111 @@
+"""`measure`, the one entry to every sharpness and complexity measure."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from flatsharp.measures.borrowing import unwrapped
+from flatsharp.measures.catalogue import DEFAULT_MEASURES, MEASURES, definition_of, settings_for
+from flatsharp.measures.checks import NonFiniteError, NotApplicableError
+from flatsharp.measures.losses import LossFunction
+from flatsharp.measures.objective import Objective, objective_of
+from flatsharp.measures.one_pass import one_pass
+from flatsharp.measures.output_layer import named_layer
+from flatsharp.measures.randomness import stream
+from flatsharp.measures.results import Measurement, Report
+
+
+def measure(
+    model: nn.Module,
+    data: Any,
+    measures: str | Iterable[str] | None = None,
+    *,
+    loss: str | LossFunction = "cross_entropy",
+    seed: int = 0,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    output_layer: str | nn.Module | None = None,
+    progress: bool | None = None,
+) -> Report:
+    """Measure a model's sharpness and complexity on `data`, in eval mode and full precision.
+
+    The model, its mode, gradients and hooks, and the global random state are left as they were.
+
+    Args:
+        model: Any module. Its parameters that require gradients are θ.
+        data: A DataLoader, any iterable of `(inputs, targets)` batches or of dicts with `labels`,
+            or one such batch. It is read once and held in memory.
+        measures: Names from `flatsharp.measures.MEASURES`. The default is `loss`, `fisher_rao`,
+            `relative_flatness` and `sam_sharpness`, less any that does not apply.
+        loss: `"cross_entropy"`, `"mse"`, or a function of float64 outputs and the targets that
+            gives one loss for each example.
+        seed: Decides every random draw. Each measure has a stream of its own.
+        options: Settings by measure, such as `{"sam_sharpness": {"rho": 0.05, "draws": 20}}`.
+        output_layer: The Linear layer for `relative_flatness`, or its name, if it cannot be found.
+        progress: Whether to show a bar. By default one appears after a few seconds.
+
+    Raises:
+        NotApplicableError: A measure that was asked for by name does not apply.
+        NonFiniteError: An output or a measure is NaN or infinite. Both are kinds of ValueError.
+
+    >>> import torch
+    >>> model = torch.nn.Linear(2, 1, bias=False)
+    >>> data = torch.tensor([[1.0, 0.0], [0.0, 2.0]]), torch.zeros(2)
+    >>> measure(model, data, ["hessian_top_eigenvalue", "hessian_trace"], loss="mse")
+    measure                 value  stderr
+    hessian_top_eigenvalue      4          converged
+    hessian_trace               5       0
+    """
+    names = _names(measures)
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError("options must be a dict by measure, like {'sam_sharpness': {'draws': 20}}")
+    settings = {name: settings_for(name, given) for name, given in (options or {}).items()}
+    unwrapped(model)  # refuses what is no module
+    layer = None if output_layer is None else named_layer(model, output_layer)
+    found: dict[str, Measurement] = {}
+    skipped: dict[str, str] = {}
+
+    with objective_of(model, data, loss, seed, progress) as objective:
+        shared = [name for name in names if MEASURES[name].compute is None]
+        objective.progress.label = ", ".join(shared)
+        first = one_pass(objective, shared, layer) if shared else Report({})
+        for name in sorted(names, key=lambda name: name not in shared):  # cheap refusals first
+            try:
+                if name in first.skipped:
+                    raise NotApplicableError(first.skipped[name])
+                found[name] = first.get(name) or _compute(objective, name, seed, settings)
+            except NotApplicableError as error:
+                if measures is not None:
+                    raise NotApplicableError(f"{name} does not apply: {error}") from error.__cause__
+                skipped[name] = str(error)
+            else:
+                if not math.isfinite(found[name].value):
+                    raise NonFiniteError(
+                        f"{name} is not finite ({found[name].value}): look for non-finite values "
+                        "in the weights, the targets, the loss and its gradient"
+                    )
+    return Report({name: found[name] for name in names if name in found}, skipped)
+
+
+def _names(measures: str | Iterable[str] | None) -> list[str]:
+    if measures is None:
+        return list(DEFAULT_MEASURES)
+    if not isinstance(measures, Iterable):
+        raise TypeError(f"measures must be a list of names, not {measures!r}")
+    names = [measures] if isinstance(measures, str) else list(measures)
+    if not names:
+        raise ValueError("measures is empty: name at least one, or leave it out for the defaults")
+    for name in names:
+        definition_of(name)
+    return list(dict.fromkeys(names))
+
+
+def _compute(
+    objective: Objective, name: str, seed: int, settings: Mapping[str, dict[str, Any]]
+) -> Measurement:
+    definition = MEASURES[name]
+    assert definition.compute is not None
+    objective.progress.label = name
+    generators = [stream(seed, name)] if definition.random else []
+    return definition.compute(objective, *generators, **settings.get(name, definition.defaults))

@@ -1,0 +1,95 @@
+"""The complexity of the function that a classifier computes, whatever its parameters."""
+
+import torch
+from torch import Tensor
+
+from flatsharp.measures.checks import NotApplicableError, require_finite
+from flatsharp.measures.derivatives import gradients
+from flatsharp.measures.objective import Objective
+from flatsharp.measures.randomness import content_digests
+from flatsharp.measures.results import Measurement
+
+
+def input_jacobian_norm(objective: Objective) -> Measurement:
+    """The mean Frobenius norm of ∂p/∂x (Novak et al., 2018), by a backward pass for each class."""
+    features, sums = continuous_inputs(objective), []
+    for index in objective.indices():
+        inputs = objective.placed(features[index], copy=True).requires_grad_()
+        with torch.enable_grad():
+            logits = class_scores(objective, inputs, index)
+            totals = logits.softmax(1).sum(0).unbind()
+        require_input_gradient(logits)
+        squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
+        for total in totals:
+            (row,) = gradients([total], [inputs], keep=True)
+            squares += row.double().square().reshape(len(inputs), -1).sum(1)
+        sums.append(squares.sqrt().sum())
+    return Measurement(objective.mean(sums))
+
+
+def boundary_crossings(
+    objective: Objective, generator: torch.Generator, pairs: int, points: int
+) -> Measurement:
+    """The mean number of changes of predicted class on the line between two examples.
+
+    A line has `points` evenly spaced points, its ends included. Pairs are drawn from the examples
+    sorted by a digest of their content, so the order of the data does not matter.
+    """
+    features = continuous_inputs(objective)
+    if objective.count < 2 or len({part.shape[1:] for part in features}) > 1:
+        raise NotApplicableError("it needs two or more examples, all of one shape")
+    places = sorted(
+        (digest, index, row)
+        for index, part in enumerate(features)
+        for row, digest in enumerate(content_digests(part))
+    )
+    count = objective.count
+    firsts = torch.randint(count, (pairs,), generator=generator, device="cpu")
+    seconds = (
+        firsts + torch.randint(1, count, (pairs,), generator=generator, device="cpu")
+    ) % count
+    shares = torch.linspace(0, 1, points, dtype=objective.dtype, device=objective.device)
+    shares = shares.view(-1, *[1] * (features[0].ndim - 1))
+    rows, crossings = max(16, *map(len, features)), []
+    for pair in objective.progress.range(pairs):
+        ends = (places[int(firsts[pair])], places[int(seconds[pair])])
+        start, end = (objective.placed(features[index][row]) for _, index, row in ends)
+        scores = [class_scores(objective, start.lerp(end, part)) for part in shares.split(rows)]
+        classes = torch.cat(scores).argmax(1)
+        crossings.append(float((classes[1:] != classes[:-1]).sum()))
+    return Measurement.mean_of(crossings)
+
+
+def continuous_inputs(objective: Objective) -> list[Tensor]:
+    """Each batch's input, for a classifier of one floating-point tensor."""
+    regression = objective.loss.name == "mse" or (
+        objective.loss.name == "custom" and objective.batches[0].targets.is_floating_point()
+    )
+    if regression:
+        raise NotApplicableError("it is a measure of classifiers, with integer class labels")
+    found = [part for batch in objective.batches if (part := batch.features()) is not None]
+    if len(found) < len(objective.batches):
+        raise NotApplicableError(
+            "it moves the input, which must be one floating-point tensor with a row for each "
+            "example (not token ids, or several inputs)"
+        )
+    return found
+
+
+def class_scores(objective: Objective, features: Tensor, draw: int = 0) -> Tensor:
+    """The logits at inputs that need not be in the data."""
+    logits = objective.run(objective.batches[0].inputs_from(features), len(features), draw)
+    if logits.ndim != 2 or logits.shape[1] < 2:
+        raise NotApplicableError(
+            f"it needs logits of shape (examples, 2 or more classes), not {tuple(logits.shape)}"
+        )
+    require_finite(logits)
+    return logits
+
+
+def require_input_gradient(logits: Tensor) -> None:
+    """Refuse a model that hides its dependence on the input, which would pass for flatness."""
+    if not logits.requires_grad:
+        raise NotApplicableError(
+            "no gradient reaches the input: remove no_grad() or detach() from the model's forward"
+        )

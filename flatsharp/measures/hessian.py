@@ -1,0 +1,80 @@
+"""Products with the Hessian of the mean loss (Pearlmutter, 1994), and the measures made of them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from flatsharp.measures.derivatives import gradients
+from flatsharp.measures.objective import Objective
+from flatsharp.measures.randomness import normal_like
+from flatsharp.measures.results import Measurement
+from flatsharp.measures.second_order import twice_differentiable
+from flatsharp.measures.spectrum import hutchinson, lanczos_top
+
+
+class Hessian:
+    """∇²L as an operator on flat vectors. It holds the graph of one batch at a time."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+
+    def times(self, vector: Tensor) -> Tensor:
+        """H·v, in float64."""
+        total = torch.zeros_like(vector, dtype=torch.float64)
+        for _, product in self._batch_products([vector]):
+            total += product
+        return total / self._objective.count
+
+    def quadratic_forms(self, vectors: Sequence[Tensor]) -> list[float]:
+        """vᵀ·H·v for several vectors, which share each batch's forward and backward pass."""
+        totals = vectors[0].new_zeros(len(vectors), dtype=torch.float64)
+        for which, product in self._batch_products(vectors):
+            totals[which] += (product * vectors[which]).sum(dtype=torch.float64)
+        return (totals / self._objective.count).tolist()
+
+    def _batch_products(self, vectors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+        objective, weights = self._objective, self._objective.weights
+        directions = [self._like_weights(vector) for vector in vectors]
+        for index in objective.indices():
+            gradient = gradients([objective.losses(index).sum()], weights, again=True)
+            for which, direction in enumerate(directions):
+                yield which, objective.flatten(gradients(gradient, weights, direction, keep=True))
+            del gradient
+
+    def _like_weights(self, vector: Tensor) -> list[Tensor]:
+        parts = zip(self._objective.weights, self._objective.unflatten(vector), strict=True)
+        return [torch.empty_like(weight).copy_(part) for weight, part in parts]
+
+
+def hessian_top_eigenvalue(
+    objective: Objective, generator: torch.Generator, tolerance: float, max_iterations: int
+) -> Measurement:
+    """The algebraically largest eigenvalue of ∇²L."""
+    start = normal_like(objective.theta, generator)
+    with twice_differentiable(objective):
+        steps = objective.progress.range(max_iterations)
+        return lanczos_top(Hessian(objective).times, start, tolerance, steps)
+
+
+def hessian_trace(
+    objective: Objective, generator: torch.Generator, draws: int, tolerance: float | None
+) -> Measurement:
+    """The trace of ∇²L."""
+    theta, hessian = objective.theta, Hessian(objective)
+    together = min(max(2**26 // len(theta), 1), 10)  # probes that fit in about half a gigabyte
+
+    def forms() -> Iterator[float]:
+        for done in objective.progress.range(draws):
+            if done % together == 0:
+                probes = [_signs(theta, generator) for _ in range(min(together, draws - done))]
+                values = hessian.quadratic_forms(probes)
+            yield values[done % together]
+
+    with twice_differentiable(objective):
+        return hutchinson(forms(), tolerance)
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (2 * bits - 1).to(like)

@@ -1,0 +1,52 @@
+"""The loss on a random plane through the weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flatsharp.measures.checks import positive_number, whole_number
+from flatsharp.measures.objective import Objective, objective_of
+from flatsharp.measures.randomness import normal_like, stream
+
+
+def loss_landscape(
+    model: nn.Module, data: Any, points: int = 51, extent: float = 1.0, seed: int = 0
+) -> np.ndarray:
+    """Cross-entropy along two random filter-normalised directions (Li et al., 2018).
+
+    Entry [i, j] is L(θ + a_i·u + a_j·v), for `points` values of a from −extent to extent. Each
+    filter of u and v has the norm of the same filter of θ. One-dimensional parameters and
+    batch-norm statistics do not move. Where the model overflows, the entry is infinite.
+
+    >>> data = torch.eye(2), torch.tensor([0, 1])
+    >>> loss_landscape(nn.Linear(2, 2), data, points=3).shape
+    (3, 3)
+    """
+    points, extent = whole_number("points", points, 2), positive_number("extent", extent)
+    axis = [extent * (2 * step / (points - 1) - 1) for step in range(points)]
+    with objective_of(model, data, seed=seed) as objective:
+        grid = np.full((points, points), objective.base_loss)
+        generator = stream(seed, "loss_landscape")
+        first, second = _direction(objective, generator), _direction(objective, generator)
+        for row, column in np.ndindex(points, points):
+            if axis[row] or axis[column]:
+                with objective.displaced(axis[row] * first + axis[column] * second):
+                    loss = objective.mean_loss()
+                grid[row, column] = loss if math.isfinite(loss) else math.inf
+    return grid
+
+
+def _direction(objective: Objective, generator: torch.Generator) -> Tensor:
+    parts = []
+    for weight in objective.weights:
+        if weight.ndim < 2:
+            parts.append(torch.zeros_like(weight))
+            continue
+        filters = weight.flatten(1).double()
+        noise = normal_like(filters, generator)
+        unit = nn.functional.normalize(noise, dim=1)
+        parts.append((unit * filters.norm(dim=1, keepdim=True)).to(weight))
+    return objective.flatten(parts)

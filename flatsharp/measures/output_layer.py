@@ -1,0 +1,106 @@
+"""Finding the Linear layer that gives a model's logits, by watching the model run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flatsharp.errors import unknown
+from flatsharp.measures.checks import NotApplicableError, require_finite
+from flatsharp.measures.objective import Objective
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """One use of a Linear layer."""
+
+    layer: nn.Linear
+    features: Tensor
+    result: Tensor
+
+    def is_plain(self, examples: int) -> bool:
+        """Whether this was Wφ + b, on one feature vector φ for each example."""
+        if self.features.numel() != examples * self.layer.weight.shape[1]:
+            return False
+        expected = functional.linear(self.features, self.layer.weight, self.layer.bias)
+        return _close(self.result, expected)
+
+    def gives(self, outputs: Tensor) -> bool:
+        """Whether the result is `outputs`, but for a shift of each row as in a log-softmax."""
+        if outputs.ndim > 2 or self.result.numel() != outputs.numel():
+            return False
+        result = self.result.reshape(outputs.shape).to(outputs)
+        if outputs.ndim == 2 and outputs.shape[1] > 1:
+            result = result + (outputs - result).mean(1, keepdim=True)
+        return _close(result, outputs)
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+
+
+@contextmanager
+def watching(layers: Sequence[nn.Linear], *, cut: bool = False) -> Iterator[list[LayerCall]]:
+    """Record each use of `layers`. With `cut`, autograd's graph starts at each result."""
+    calls = []
+
+    def record(layer: Any, args: tuple, kwargs: dict, result: Tensor) -> Tensor:
+        features = [*args, *kwargs.values()][0].detach().clone()
+        kept = result.detach().requires_grad_(cut)
+        calls.append(LayerCall(layer, features, kept))
+        return kept.clone()  # what follows may work in place
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(record, with_kwargs=True, prepend=True))
+        yield calls
+
+
+def named_layer(model: nn.Module, layer: str | nn.Module) -> nn.Linear:
+    """The Linear layer that the user means by `output_layer`."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if isinstance(layer, str):
+        names = (layer, f"module.{layer}", f"_orig_mod.{layer}")
+        name = next((name for name in names if name in modules), None)
+        if name is None:
+            linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+            raise ValueError(unknown("output_layer", layer, linear))
+        layer = modules[name]
+    if not isinstance(layer, nn.Linear):
+        raise TypeError(
+            f"output_layer must be an nn.Linear or its name, not {type(layer).__name__}"
+        )
+    if not any(layer is module for module in modules.values()):
+        raise ValueError("output_layer is no part of the model: pass one of its own layers")
+    return layer
+
+
+def find_output_layer(objective: Objective, named: nn.Linear | None) -> tuple[nn.Linear, bool]:
+    """The output layer, and whether the model's outputs are that layer's own."""
+    batch = objective.batches[0]
+    batch = batch[:2] if batch.is_divisible() else batch
+    linear = [module for module in objective.model.modules() if isinstance(module, nn.Linear)]
+    with watching(linear if named is None else [named]) as calls:
+        outputs = objective.run(batch.inputs, len(batch))
+    require_finite(outputs)
+    found = next((call.layer for call in reversed(calls) if call.gives(outputs)), None)
+    layer = named if found is None else found
+    if layer is None:
+        raise NotApplicableError(
+            "no Linear layer gives the model's outputs; if a scale, a softmax or the like follows "
+            "the last one, name that layer with output_layer="
+        )
+    own = set(layer.modules())
+    weights = {id(tensor) for tensor in layer.parameters() if tensor is not layer.bias}
+    for name, module in objective.model.named_modules():
+        if module not in own and any(id(tensor) in weights for tensor in module.parameters(False)):
+            raise NotApplicableError(
+                f"the output layer shares its weights with {name or 'the model'!r}, so they are "
+                "not those of a last layer alone"
+            )
+    return layer, found is not None

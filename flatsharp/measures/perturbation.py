@@ -1,0 +1,69 @@
+"""Sharpness as the change in loss when the weights are moved."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flatsharp.measures.checks import NonFiniteError
+from flatsharp.measures.objective import Objective
+from flatsharp.measures.randomness import normal_like
+from flatsharp.measures.results import Measurement
+
+
+def sam_sharpness(
+    objective: Objective, generator: torch.Generator, rho: float, draws: int
+) -> Measurement:
+    """The mean of |L(θ + ε) − L(θ)|/ρ over ε ~ N(0, ρ²/d·I) (Mason-Williams et al., 2025)."""
+    changes = _random_changes(objective, generator, rho / math.sqrt(len(objective.theta)), draws)
+    return Measurement.mean_of([abs(change) / rho for change in changes])
+
+
+def adaptive_sharpness(
+    objective: Objective, generator: torch.Generator, rho: float, draws: int
+) -> Measurement:
+    """The mean of L(θ + ρ·|θ|⊙ξ) − L(θ) over ξ ~ N(0, I) (Andriushchenko et al., 2023)."""
+    scale = rho * objective.theta.abs()
+    return Measurement.mean_of(_random_changes(objective, generator, scale, draws))
+
+
+def adaptive_sharpness_worst(
+    objective: Objective, generator: torch.Generator, rho: float, steps: int
+) -> Measurement:
+    """The largest L(θ + ε) − L(θ) found with |ε_i| ≤ ρ·|θ_i| (Andriushchenko et al., 2023).
+
+    Projected ascent on the gradient's sign, from ε = 0. The step starts as wide as the box, and is
+    halved whenever it fails to raise the loss. The result is a lower bound on the maximum.
+    """
+    radius = rho * objective.theta.abs()
+    base, gradient = objective.loss_and_gradient()
+    # At an exact minimum the gradient points nowhere, so the first step is to a random corner.
+    direction = torch.where(gradient == 0, normal_like(gradient, generator), gradient).sign()
+    best, position, length = base, torch.zeros_like(radius), 2.0
+    for _ in objective.progress.range(steps):
+        trial = (position + length * direction.to(position)).clamp(-1, 1)
+        if torch.equal(trial, position):  # a corner from which every slope leads outwards
+            break
+        with objective.displaced(trial * radius):
+            loss, gradient = objective.loss_and_gradient()
+        if _finite(loss) > best:
+            best, position, direction = loss, trial, gradient.sign()
+        else:
+            length /= 2
+    return Measurement(best - base)
+
+
+def _random_changes(
+    objective: Objective, generator: torch.Generator, scale: float | Tensor, draws: int
+) -> list[float]:
+    base, changes = objective.base_loss, []
+    for _ in objective.progress.range(draws):
+        with objective.displaced(normal_like(objective.theta, generator).mul_(scale)):
+            changes.append(_finite(objective.mean_loss()) - base)
+    return changes
+
+
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise NonFiniteError("the loss is not finite at the perturbed weights: use a smaller rho")
+    return loss

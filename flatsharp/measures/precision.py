@@ -1,0 +1,63 @@
+"""Switching off, for a while, each of torch's shortcuts that would change a measure."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def exact_arithmetic(devices: Iterable[torch.device], *, recurrent: bool) -> Iterator[None]:
+    """Eager, true float32 arithmetic with gradients off, whatever mode the caller is in."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in {"cpu", *(device.type for device in devices)}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        _forbid_short_mantissas(stack)
+        # The Transformer fast path bypasses hooks, and zeroes padded positions only when no
+        # gradient is wanted: measures with and without gradients would see different functions.
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        if recurrent:  # cuDNN cannot differentiate a recurrent layer in eval mode
+            _set(stack, torch.backends.cudnn, "enabled", False)
+        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled; the import is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _forbid_short_mantissas(stack: ExitStack) -> None:
+    """Turn off TF32 and bfloat16 inside float32 products, under torch's older and newer flags."""
+    backends: Any = torch.backends
+    flags = []
+    if hasattr(backends, "fp32_precision"):  # from torch 2.9
+        cudnn, mkldnn = backends.cudnn, backends.mkldnn
+        flags = [backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+        if torch.cuda.is_initialized():
+            flags += [cudnn.conv, cudnn.rnn]
+    else:
+        _set(stack, backends.cudnn, "allow_tf32", False)
+    for flag in flags:
+        stack.callback(_restore_precision, flag, flag.fp32_precision)
+    with suppress(RuntimeError):  # raised where the caller has used the newer flags
+        if (older := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+    for flag in flags:
+        if flag.fp32_precision != "none":
+            flag.fp32_precision = "ieee"
+
+
+def _restore_precision(flag: Any, precision: str) -> None:
+    flag.fp32_precision = "none"  # if the value was inherited, let it be inherited again
+    if flag.fp32_precision != precision:
+        flag.fp32_precision = precision
+
+
+def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

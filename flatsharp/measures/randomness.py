@@ -1,0 +1,56 @@
+"""Random streams that depend on a seed and a purpose, and on nothing else."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def derived_seed(seed: int, purpose: object) -> int:
+    """A 32-bit seed for one purpose, unrelated to that of any other."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:4])
+
+
+def stream(seed: int, purpose: object) -> torch.Generator:
+    """A generator on the CPU, so that a seed gives the same draws for a model on any device."""
+    return torch.Generator(device="cpu").manual_seed(derived_seed(seed, purpose))
+
+
+def normal_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Standard normal values that do not depend on the tensor's type, device or layout."""
+    draws = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return draws.to(tensor)
+
+
+def content_digests(examples: Tensor) -> list[bytes]:
+    """A digest of each example, by which to identify it whatever its position."""
+    rows = examples.detach().to("cpu", torch.float32).contiguous().numpy()
+    return [hashlib.sha256(row.tobytes()).digest() for row in rows]
+
+
+def global_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """The generators from which torch draws by default, on the CPU and on these devices."""
+    cards = sorted({device.index for device in devices if device.type == "cuda"})
+    return [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
+
+
+@contextmanager
+def seeded_globals(seed: int, generators: list[torch.Generator]) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's global generators, and put their states back on exit."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_states = [generator.get_state() for generator in generators]
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,135 @@
+"""Relative flatness (Petzka et al., 2021), without forming the Hessian.
+
+The definition is Σ_cc′ ⟨w_c, w_c′⟩·trace(H_cc′), with each feature φ_j of the output layer divided,
+and each weight column multiplied, by the feature's standard deviation σ_j. With A the Hessian of
+one example's loss in the layer's result, H_cc′ is the mean of A_cc′·φφᵀ, so the measure equals
+
+    Σ_jk (σ_k²/σ_j²)·mean(φ_j²·v_k),   v_k = W[:, k]ᵀ·A·W[:, k].
+
+The mean does not involve σ, so one pass gathers both, in memory that stops growing with the data.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from flatsharp.measures.checks import NotApplicableError
+from flatsharp.measures.derivatives import gradients
+from flatsharp.measures.objective import Objective
+from flatsharp.measures.output_layer import LayerCall, find_output_layer
+from flatsharp.measures.results import Measurement
+
+
+class RelativeFlatness:
+    """Relative flatness, gathered batch by batch from the uses of `layer`."""
+
+    def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
+        if objective.loss.name == "mse" and named is None:
+            raise NotApplicableError(
+                "it is a measure of classifiers; to take it for squared error all the same, "
+                "name the last layer with output_layer="
+            )
+        self.layer, direct = find_output_layer(objective, named)
+        self.by_autograd = not direct or objective.loss.name != "cross_entropy"
+        self._objective = objective
+        self._spread = _Spread()
+        self._products = _OuterProducts()
+
+    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor) -> None:
+        """Take in one batch."""
+        if len(calls) != 1:
+            raise NotApplicableError(
+                f"the output layer runs {len(calls)} times in a forward pass, and must run once"
+            )
+        (call,) = calls
+        if not call.is_plain(len(outputs)):
+            raise NotApplicableError(
+                "the output layer does not compute Wφ + b on one feature vector for each example"
+            )
+        weight = self.layer.weight.detach().double()
+        if self.by_autograd:
+            with torch.enable_grad():
+                loss = self._objective.loss.each(outputs, targets).sum()
+                curvature = _curvature_by_autograd(loss, call.result, weight)
+        elif call.gives(outputs):
+            curvature = _softmax_curvature(outputs.to(weight), weight)
+        else:
+            raise NotApplicableError("the output layer gives the logits of some examples only")
+        features = call.features.reshape(len(outputs), -1).double()
+        self._spread.add(features)
+        self._products.add(features.square(), curvature)
+
+    def result(self) -> Measurement:
+        """The measure over all batches."""
+        variance = self._spread.variance()
+        rounding = 4 * torch.finfo(self.layer.weight.dtype).eps * self._spread.mean
+        varies = variance > rounding.square()
+        inverse, variance = torch.where(varies, 1 / variance, 0), torch.where(varies, variance, 0)
+        return Measurement(self._products.between(inverse, variance) / self._objective.count)
+
+
+def _softmax_curvature(logits: Tensor, weight: Tensor) -> Tensor:
+    """v for cross-entropy: the variance of each weight column under the softmax.
+
+    Taken about the top class, so that no digits cancel when its probability is nearly 1.
+    """
+    top = logits.argmax(1)
+    others = logits.softmax(1).scatter(1, top[:, None], 0.0)
+    share, centre, pull = others.sum(1, keepdim=True), weight[top], others @ weight
+    second_moment = others @ weight.square() - 2 * centre * pull + share * centre.square()
+    return second_moment - (pull - share * centre).square()
+
+
+def _curvature_by_autograd(loss: Tensor, result: Tensor, weight: Tensor) -> Tensor:
+    """v for any loss and anything after the layer, from one row of every A at a time."""
+    if not loss.requires_grad:
+        raise NotApplicableError("the loss has no gradient in the output layer's result")
+    slopes = gradients([loss], [result], again=True)[0].reshape(-1, len(weight))
+    curvature = weight.new_zeros(len(slopes), weight.shape[1])
+    for unit, row in enumerate(weight):
+        (second,) = gradients([slopes[:, unit].sum()], [result], keep=True)
+        curvature += (second.reshape(slopes.shape).double() @ weight) * row
+    return curvature
+
+
+class _Spread:
+    """The mean and population variance of each column, merged batch by batch (Chan et al.)."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self._squares = torch.zeros((), dtype=torch.float64)
+
+    def add(self, rows: Tensor) -> None:
+        mean, share = rows.mean(0), len(rows) / (self.count + len(rows))
+        shift = mean - self.mean
+        within = (rows - mean).square().sum(0)
+        self._squares = self._squares + within + shift.square() * (self.count * share)
+        self.mean = self.mean + shift * share
+        self.count += len(rows)
+
+    def variance(self) -> Tensor:
+        return self._squares / self.count
+
+
+class _OuterProducts:
+    """Σ_n a_n·b_nᵀ, held as its factors for as long as they are smaller than the matrix."""
+
+    def __init__(self) -> None:
+        self._factors: list[tuple[Tensor, Tensor]] = []
+        self._rows = 0
+        self._matrix: Tensor | None = None
+
+    def add(self, left: Tensor, right: Tensor) -> None:
+        self._factors.append((left, right))
+        self._rows += len(left)
+        if 2 * self._rows >= (width := left.shape[1]):
+            if self._matrix is None:
+                self._matrix = left.new_zeros(width, width)
+            while self._factors:
+                left, right = self._factors.pop()
+                self._matrix.addmm_(left.T, right)
+
+    def between(self, first: Tensor, second: Tensor) -> float:
+        """firstᵀ·(Σ_n a_n·b_nᵀ)·second."""
+        if self._matrix is not None:
+            return float(first @ self._matrix @ second)
+        return sum(float((left @ first) @ (right @ second)) for left, right in self._factors)

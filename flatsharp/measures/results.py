@@ -1,0 +1,111 @@
+"""What `measure` returns."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from flatsharp.errors import unknown
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One measure's value.
+
+    Attributes:
+        value: The value.
+        stderr: The standard error over the measure's own random draws, with the data held fixed.
+            None for a measure that is not a random average.
+        converged: Whether the requested tolerance was met. None where there is no tolerance.
+    """
+
+    value: float
+    stderr: float | None = None
+    converged: bool | None = None
+
+    @classmethod
+    def mean_of(cls, draws: Sequence[float]) -> Self:
+        """The mean of independent draws, with its standard error."""
+        return cls(float(np.mean(draws)), float(np.std(draws, ddof=1)) / math.sqrt(len(draws)))
+
+    def __float__(self) -> float:
+        return self.value
+
+
+class Report(Mapping[str, Measurement]):
+    """Measurements by name. `skipped` says why each default measure that is absent does not apply.
+
+    >>> Report({"loss": Measurement(0.25), "hessian_trace": Measurement(41.5, 1.25)})
+    measure        value  stderr
+    loss            0.25
+    hessian_trace   41.5     1.2
+    """
+
+    def __init__(
+        self, measurements: Mapping[str, Measurement], skipped: Mapping[str, str] | None = None
+    ) -> None:
+        self._measurements = dict(measurements)
+        self.skipped = dict(skipped or {})
+
+    def __getitem__(self, name: str) -> Measurement:
+        if name in self.skipped:
+            raise KeyError(f"{name} does not apply: {self.skipped[name]}")
+        if name not in self._measurements:
+            raise KeyError(f"not in this report: {unknown('measure', name, self)}")
+        return self._measurements[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._measurements)
+
+    def __len__(self) -> int:
+        return len(self._measurements)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each measure, with the columns `value`, `stderr` and `converged`."""
+        import pandas as pd
+
+        frame = pd.DataFrame(
+            [(found.value, found.stderr, found.converged) for found in self.values()],
+            index=pd.Index(list(self), name="measure"),
+            columns=["value", "stderr", "converged"],
+        )
+        return frame.astype({"value": float, "stderr": float, "converged": "boolean"})
+
+    def _cells(self) -> list[tuple[str, str, str, str]]:
+        notes = {None: "", True: "converged", False: "NOT CONVERGED"}
+        return [("measure", "value", "stderr", "")] + [
+            (
+                name,
+                f"{found.value:.5g}",
+                "" if found.stderr is None else f"{float(f'{found.stderr:.2g}'):g}",
+                notes[found.converged],
+            )
+            for name, found in self.items()
+        ]
+
+    def _reasons(self) -> list[str]:
+        return [f"{name} does not apply: {why}" for name, why in self.skipped.items()]
+
+    def __repr__(self) -> str:
+        rows = self._cells()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            f"{name:<{widths[0]}}  {value:>{widths[1]}}  {error:>{widths[2]}}  {note}".rstrip()
+            for name, value, error, note in rows
+        ]
+        return "\n".join(lines + self._reasons())
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        header, *rows = self._cells()
+        body = "".join(row(cells, "td") for cells in rows)
+        reasons = "".join(f"<p>{escape(reason)}</p>" for reason in self._reasons())
+        return f"<table><thead>{row(header, 'th')}</thead><tbody>{body}</tbody></table>{reasons}"
