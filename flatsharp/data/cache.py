@@ -89,9 +89,12 @@ def _read(path: Path, stamp: str, rows: Choice | None) -> Entry | None:
         with safe_open(path, framework="pt") as file:  # tensors are mapped, not read
             images, labels, sums = map(file.get_tensor, ("images", "labels", "checksums"))
             header = file.metadata() or {}
-        if header["seal"] != _seal(stamp, images, labels, header["notes"]):
+        if (
+            header["seal"] != _seal(stamp, images, labels, header["notes"])
+            or sums.dtype != labels.dtype
+        ):
             return None
-    except (OSError, SafetensorError, KeyError, RuntimeError, TypeError):
+    except (OSError, SafetensorError, KeyError, ValueError, RuntimeError, TypeError):
         return None
     notes = json.loads(header["notes"])
     chosen = torch.arange(len(labels)) if rows is None else rows(labels, notes)

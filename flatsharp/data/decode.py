@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from tqdm import tqdm
 
 from flatsharp.data.split import Split
 from flatsharp.data.tree import DataError, reading
@@ -30,9 +31,10 @@ class Example(NamedTuple):
 
 def decode(examples: Sequence[Example], image_size: int | None = None) -> Split:
     """Decode `examples`, and order them by the digest of their pixels before resizing."""
-    images = np.empty(0, np.uint8)
+    images: np.ndarray = np.empty(0, np.uint8)
     keys = []
-    for row, example in enumerate(examples):
+    progress = tqdm(examples, "Reading images", leave=False, delay=3, disable=None)
+    for row, example in enumerate(progress):
         image = _open(example)
         digest = hashlib.sha256(image.convert("RGB").tobytes()).digest()
         keys.append((digest, example.label, image.size))

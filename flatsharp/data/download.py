@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flatsharp.data.cache import locked
 from flatsharp.data.catalogue import DOWNLOADS, FETCHABLE, Download, dataset_name
-from flatsharp.data.lookup import data_folder, download_folder
+from flatsharp.data.lookup import roots
 from flatsharp.data.tree import DataError
 from flatsharp.errors import unknown
 from flatsharp.files import PARTIAL
@@ -19,7 +19,7 @@ def fetch(name: str) -> Path:
     """
     if (download := DOWNLOADS.get(dataset_name(name))) is None:
         raise ValueError(unknown("download", name, FETCHABLE))
-    folders = [folder for folder in (data_folder(), download_folder()) if folder]
+    folders = roots()
     for folder in folders:
         path = folder / download.filename
         with locked(path) as writable:

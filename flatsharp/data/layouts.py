@@ -48,6 +48,8 @@ class Layout(Tree):
 class Folders(Layout):
     """`train/<class>/*` and `test/<class>/*`, or Tiny ImageNet's variant; packed or not."""
 
+    TOP = ("train", "test", "val")
+
     def examples(self, part: str) -> Listing:
         train = self._classes_of_files("train")
         classes = in_label_order(train.values())
@@ -104,6 +106,13 @@ class Folders(Layout):
 class Batches(Layout):
     """CIFAR's "python version": pickled batches; packed or not."""
 
+    def is_unpacked_here(self) -> bool:
+        cifar10 = self.name == "cifar10"
+        marks = (
+            ("batches.meta", "data_batch_1", "test_batch") if cifar10 else ("meta", "train", "test")
+        )
+        return sum((self.path / mark).is_file() for mark in marks) >= 2
+
     def examples(self, part: str) -> Listing:
         if self.name == "cifar10":
             meta, prefix = "batches.meta", ""
@@ -140,7 +149,7 @@ class _ArraysOnly(pickle.Unpickler):
         sample = np.zeros(1, np.uint8)
         allowed = {
             ("numpy", "ndarray"): np.ndarray,
-            ("numpy", "dtype"): np.dtype,
+            ("numpy", "dtype"): lambda code, *_: np.dtype(code, copy=True),  # old flags warn
             # Asked of NumPy, which has moved these two from numpy.core to numpy._core.
             ("numpy.core.multiarray", "_reconstruct"): sample.__reduce__()[0],
             ("numpy.core.numeric", "_frombuffer"): sample.__reduce_ex__(5)[0],

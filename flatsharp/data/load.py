@@ -13,7 +13,7 @@ from flatsharp.data.download import fetch
 from flatsharp.data.layouts import Folders, Layout, Listing
 from flatsharp.data.lookup import data_folder, find_dataset
 from flatsharp.data.split import ImageSet, Split, check_count, first_of_each_class
-from flatsharp.data.tree import DataError, stamp
+from flatsharp.data.tree import DataError
 from flatsharp.errors import unknown
 
 DIGITS_TRAIN_PER_CLASS = 30
@@ -61,7 +61,7 @@ class _Digits(Layout):
     """scikit-learn's digits, scaled from 0..16 to 0..255, with a fixed split."""
 
     def stamp(self) -> str:
-        return stamp([])
+        return "fixed"
 
     def examples(self, part: str) -> Listing:
         from sklearn.datasets import load_digits

@@ -19,12 +19,9 @@ def data_folder() -> Path | None:
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
-def download_folder() -> Path:
-    return cache_folder().absolute() / "downloads"
-
-
 def roots() -> list[Path]:
-    return [folder for folder in (data_folder(), download_folder()) if folder]
+    """Where data is looked for, and downloaded to, in order of preference."""
+    return [root for root in (data_folder(), cache_folder().absolute() / "downloads") if root]
 
 
 def find_dataset(name: str, folder: Path | None = None) -> Layout | None:
@@ -41,9 +38,8 @@ def find_dataset(name: str, folder: Path | None = None) -> Layout | None:
             return official(archive, name)
     for place in places:
         named = place == folder or _names(place) == name
-        marks = {"cifar10": ["batches.meta", "data_batch_1"], "cifar100": ["meta"]}.get(name, [])
-        if any((place / mark).is_file() for mark in marks):
-            return Batches(place, name)
+        if official is Batches and (batches := Batches(place, name)).is_unpacked_here():
+            return batches
         if (parquet := Parquet(place, name)).shards("train") and (named or parquet.has_columns()):
             return parquet
         if (place / "train").is_dir() and (named or _has_wnids(place, name)):

@@ -64,14 +64,20 @@ def check_count(what: str, value: object) -> None:
 def first_of_each_class(
     labels: Tensor, per_class: int, where: str = "the split", classes: Sequence[str] = ()
 ) -> Tensor:
-    """The rows, ascending, of the first `per_class` examples of each label that occurs."""
+    """The rows, ascending, of the first `per_class` examples of each class.
+
+    Without `classes`, the labels that occur are the classes.
+    """
     check_count("the number of images a class", per_class)
-    values, counts = labels.unique(return_counts=True)
+    if classes:
+        names, counts = list(classes), labels.bincount(minlength=len(classes))
+    else:
+        values, counts = labels.unique(return_counts=True)
+        names = values.tolist()
     if per_class > (fewest := int(counts.min())):
-        label = int(values[counts.argmin()])
         raise ValueError(
             f"asked for {per_class} images a class, but {where} has only {fewest} of class "
-            f"{classes[label] if classes else label!r}. Ask for at most {fewest}, or get more."
+            f"{names[int(counts.argmin())]!r}. Ask for fewer, or get more images."
         )
     starts = counts.cumsum(0) - counts
     by_class = labels.argsort(stable=True)

@@ -26,18 +26,24 @@ def reading(where: object, remedy: str = "Replace it with a whole copy.") -> Ite
         raise DataError(f"cannot read {where}: {cause}. {remedy}") from error
 
 
-def stamp(files: Iterable[Path]) -> str:
+def stamp(files: Iterable[str | Path]) -> str:
     """A string that changes when any of `files` is moved, resized or rewritten."""
     total = hashlib.sha256()
     for file in files:
-        with reading(file):
-            status = file.stat()
+        try:
+            status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
+        except OSError as error:
+            raise DataError(
+                f"cannot read {file}: {error.strerror}. Restore or remove it."
+            ) from None
         total.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
     return total.hexdigest()
 
 
 class Tree(ExitStack):
     """Files by relative name, less hidden ones. An archive opens on first use; close it after."""
+
+    TOP: tuple[str, ...] = ()  # if given, all else at the top of a folder is passed over
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -55,23 +61,24 @@ class Tree(ExitStack):
 
     def stamp(self) -> str:
         if self.path.is_dir():
-            return stamp(self.path / name for name in self.names)
+            return stamp(f"{self.path}/{name}" for name in self.names)
         return stamp([self.path])
 
     @cached_property
     def _files(self) -> dict[str, Callable[[], bytes]]:
+        if self.path.is_dir():
+            with reading(self.path, "Check its permissions."):
+                return {name: partial(self._load, name) for name in _walk(self.path, self.TOP)}
         with reading(self.path, "It may be a broken download: delete it and get it again."):
-            if self.path.is_dir():
-                return {
-                    file.relative_to(self.path).as_posix(): file.read_bytes
-                    for file in _walk(self.path)
-                }
             members = self._zip() if self.path.suffix.lower() == ".zip" else self._tar()
             split = [(PurePosixPath(name).parts, read) for name, read in members]
         split = [(parts, read) for parts, read in split if not any(map(_hidden, parts))]
         # Archives wrap their content in one folder; without it they match their unpacked form.
         wrapped = len({parts[0] for parts, _ in split}) == 1 and all(len(p) > 1 for p, _ in split)
         return {"/".join(parts[wrapped:]): read for parts, read in split}
+
+    def _load(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
 
     def _zip(self) -> list[tuple[str, Callable[[], bytes]]]:
         archive = self.enter_context(zipfile.ZipFile(self.path))
@@ -96,14 +103,15 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every visible file under `folder`. Links are followed, but not round a loop."""
+def _walk(folder: Path, only: tuple[str, ...] = (), above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The relative name of each visible file. Links are followed, but not round a loop."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not _hidden(entry.name)]
-    for entry in visible:
+        wanted = [e for e in entries if (e.name in only if only else not _hidden(e.name))]
+    for entry in wanted:
         if entry.is_dir():
-            yield from _walk(Path(entry.path), above | {real})
+            below = _walk(folder / entry.name, above=(*above, real))
+            yield from (f"{entry.name}/{name}" for name in below)
         else:
-            yield Path(entry.path)
+            yield entry.name

@@ -1,0 +1,106 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from flatsharp.data import FETCHABLE, corruption_set, download, fetch, load_images
+from flatsharp.data.catalogue import DOWNLOADS, Download
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        self.send_response(self.server.status)
+        if self.server.length is not None:
+            self.send_header("Content-Length", str(self.server.length))
+        self.end_headers()
+        self.wfile.write(self.server.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(sample, tmp_path, monkeypatch):
+    """Serves a small CIFAR-10 on loopback, in place of every official address."""
+    body = sample().packed(tmp_path / "served").read_bytes()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.body, server.length, server.status, server.requests = body, len(body), 200, 0
+        for name, official in DOWNLOADS.items():
+            algorithm = official.checksum.partition(":")[0]
+            download.DOWNLOADS[name] = Download(
+                f"http://127.0.0.1:{server.server_port}/{official.filename}",
+                f"{algorithm}:{hashlib.new(algorithm, body).hexdigest()}",
+            )
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def files(folder):
+    return [file for file in folder.iterdir() if file.suffix != ".lock"]
+
+
+@pytest.mark.parametrize("name", FETCHABLE)
+def test_fetch_downloads_once_with_a_progress_bar(name, server, root, capsys):
+    path = fetch(name.upper())
+    assert (path.parent, path.read_bytes()) == (root, server.body)
+    assert "100%" in capsys.readouterr().err
+    assert fetch(name) == path
+    assert server.requests == 1
+
+
+def test_nothing_is_downloaded_unasked_when_the_data_folder_is_set(server):
+    with pytest.raises(ValueError, match="flatsharp fetch cifar10"):
+        load_images("cifar10")
+    assert server.requests == 0
+    fetch("cifar10")
+    assert len(load_images("cifar10").train) == 30
+
+
+def test_missing_data_is_downloaded_otherwise_but_never_corruptions(server, tmp_path, monkeypatch):
+    monkeypatch.delenv("FLATSHARP_DATA")
+    for _ in range(2):
+        assert corruption_set(load_images("cifar10")).source == "regenerated"
+    assert server.requests == 1
+    assert (tmp_path / "cache/downloads/cifar-10-python.tar.gz").is_file()
+
+
+def test_a_read_only_data_folder_sends_downloads_to_the_cache(server, root, sample, monkeypatch):
+    sample(train=1).parquet(root / "cifar10")
+    monkeypatch.setattr(download.os, "access", lambda path, *_, **__: path != root)
+    assert fetch("cifar10").parent.name == "downloads"
+    assert len(load_images("cifar10").train) == 30
+    (root / "cifar-10-python.tar.gz").write_bytes(b"half")
+    with pytest.raises(ValueError, match="fails its checksum, and its folder is read-only"):
+        fetch("cifar10")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"body": b"half"}, "cannot download"),
+        ({"body": b"half", "length": None}, "fails its checksum"),
+        ({"body": b"<html>", "length": 6}, "fails its checksum"),
+        ({"status": 404}, "cannot download .*404"),
+    ],
+)
+def test_a_broken_download_leaves_nothing(fault, message, server, root):
+    vars(server).update(fault)
+    with pytest.raises(ValueError, match=f"{message}.*Try again"):
+        fetch("cifar10")
+    assert files(root) == []
+
+
+def test_what_an_earlier_broken_download_left_is_replaced(server, root):
+    (root / "cifar-10-python.tar.gz").write_bytes(server.body[:100])
+    (root / ".cifar-10-python.tar.gz.partial").write_bytes(server.body[:100])
+    assert fetch("cifar10").read_bytes() == server.body
+    assert len(files(root)) == 1
+
+
+def test_an_unknown_name_gets_the_nearest():
+    with pytest.raises(ValueError, match="did you mean 'tiny_imagenet'"):
+        fetch("tiny_imagnet")

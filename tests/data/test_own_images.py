@@ -1,0 +1,141 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from flatsharp.data import MAX_IMAGE_SIZE, load_images
+
+
+@pytest.fixture
+def birds(root, put):
+    rng = np.random.default_rng(0)
+    for part in ("train", "test"):
+        for name in ("owl", "Wren"):
+            for i in range(4):
+                pixels = rng.integers(256, size=(12, 12, 3), dtype=np.uint8)
+                put(root / "birds" / part / name / f"{i}.png", pixels)
+    return root / "birds"
+
+
+def test_a_folder_is_found_by_name_or_by_path(birds, monkeypatch):
+    found = [load_images("birds"), load_images("mine", folder="birds")]
+    monkeypatch.delenv("FLATSHARP_DATA")
+    found.append(load_images("mine", folder=birds))
+    monkeypatch.chdir(birds.parent)
+    found.append(load_images("birds"))
+    assert len({data.train.digest for data in found}) == 1
+    assert found[0].classes == ("Wren", "owl")
+
+
+def test_clutter_is_passed_over(birds, put):
+    before = load_images("birds").train.digest
+    for file in (".DS_Store", "owl/._0.png", "owl/Thumbs.db", ".ipynb_checkpoints/0.png"):
+        put(birds / "train" / file, b"clutter")
+    (birds / "train/owl/0.png").rename(birds / "train/owl/0.PNG")
+    (birds / "train/owl/loop").symlink_to(birds / "train")
+    assert load_images("birds").train.digest == before
+
+
+def test_every_kind_of_image_becomes_rgb_at_one_size(root, put):
+    files = {
+        "grey.JPG": Image.new("L", (40, 20), 100),
+        "rgba.png": Image.new("RGBA", (5, 9), (100, 100, 100, 7)),
+        "palette.gif": Image.new("RGB", (8, 8), (100, 100, 100)),
+        "deep.png": Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)),
+        "print.tiff": Image.new("CMYK", (8, 8), (155, 155, 155, 0)),
+    }
+    for file, image in files.items():
+        for part in ("train", "val"):
+            put(root / "mixed" / part / file / file, image)
+    with pytest.raises(ValueError, match=r"grey\.JPG is 40 x 20 .* 8 x 8.*image_size"):
+        load_images("mixed")
+    assert torch.equal(
+        load_images("mixed", image_size=8).test.images, torch.full((5, 3, 8, 8), 100)
+    )
+
+
+def test_photographs_are_turned_upright_and_cropped_at_the_centre(birds):
+    upright = np.zeros((12, 36, 3), np.uint8)
+    upright[:6, 12:24] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6  # orientation: turn clockwise to view
+    Image.fromarray(np.rot90(upright)).save(birds / "test/owl/photo.png", exif=exif)
+    images = load_images("birds", image_size=12).test.images.permute(0, 2, 3, 1).numpy()
+    assert any(np.array_equal(image, upright[:, 12:24]) for image in images)
+
+
+def test_the_subset_is_chosen_before_resizing(birds):
+    original = load_images("birds", train_per_class=2).train
+    resized = load_images("birds", train_per_class=2, image_size=6).train
+    expected = torch.nn.functional.interpolate(
+        original.images.float(), size=6, mode="bicubic", antialias=True
+    )
+    assert torch.equal(resized.labels, original.labels)
+    assert (resized.images - expected).abs().max() <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("train/owl/bad.png", b"text", r"bad\.png: it is none of PNG.*remove"),
+        ("train/owl/phone.HEIC", b"ftypheic", r"phone\.HEIC: it is none of PNG"),
+        ("train/owl/script.png", b"%!PS-Adobe-3.0 EPSF-3.0\n", r"script\.png: it is none of"),
+        ("train/owl/float.tif", Image.new("F", (12, 12)), r"float\.tif: its 32-bit pixels"),
+        ("train/loose.png", Image.new("L", (12, 12)), r"loose\.png has no class"),
+        ("test/Owl2/0.png", Image.new("L", (12, 12)), r"class 'Owl2', which has no images"),
+    ],
+)
+def test_a_bad_file_is_named(file, content, message, birds, put):
+    put(birds / file, content)
+    with pytest.raises(ValueError, match=message):
+        load_images("birds")
+
+
+def test_a_truncated_image_or_a_dead_link_is_named(birds):
+    file = birds / "test/owl/2.png"
+    file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(ValueError, match=r"owl/2\.png: .*truncated"):
+        load_images("birds")
+    file.unlink()
+    file.symlink_to(birds / "gone.png")
+    with pytest.raises(ValueError, match=r"owl/2\.png: No such file"):
+        load_images("birds")
+
+
+def test_missing_parts_are_named(birds):
+    shutil.rmtree(birds / "test/owl")
+    with pytest.raises(ValueError, match=r"only 0 of class 'owl'"):
+        load_images("birds", test_per_class=1)
+    shutil.rmtree(birds / "test")
+    with pytest.raises(ValueError, match=r"no images in test/<class>/"):
+        load_images("birds")
+    shutil.rmtree(birds / "train/owl")
+    with pytest.raises(ValueError, match="one class"):
+        load_images("birds")
+    with pytest.raises(ValueError, match=r"bird does not exist"):
+        load_images("birds", folder="bird")
+    with pytest.raises(ValueError, match=r"did you mean 'cifar10'"):
+        load_images("cifra10")
+
+
+def test_the_two_splits_must_have_one_size(birds, put):
+    for file in (birds / "test").rglob("*.png"):
+        put(file, Image.new("RGB", (9, 9)))
+    with pytest.raises(ValueError, match=r"differ in size.*image_size"):
+        load_images("birds")
+
+
+def test_limits(birds, put, monkeypatch):
+    with pytest.raises(ValueError, match=f"limit of {MAX_IMAGE_SIZE}"):
+        load_images("birds", image_size=MAX_IMAGE_SIZE + 1)
+    put(birds / "train/Wren/0.png", Image.new("L", (MAX_IMAGE_SIZE + 1, 1)))
+    with pytest.raises(ValueError, match=rf"0\.png is .* limit of {MAX_IMAGE_SIZE}"):
+        load_images("birds")
+    monkeypatch.setattr("flatsharp.data.decode.MAX_SPLIT_BYTES", 1000)
+    with pytest.raises(ValueError, match="smaller image_size"):
+        load_images("birds", image_size=100)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(ValueError, match=r"0\.png: .*exceeds limit"):
+        load_images("birds", image_size=2)
