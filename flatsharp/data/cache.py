@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from flatsharp.data.split import Split
-from flatsharp.files import PARTIAL
+from flatsharp.files import PARTIAL, write_atomically
 
 VERSION = 1  # raise it when the same files would decode to other images, order or labels
 
@@ -105,12 +105,8 @@ def _read(path: Path, stamp: str, rows: Choice | None) -> Entry | None:
 def _write(path: Path, stamp: str, split: Split, notes: Any) -> None:
     images, labels, text = split.images.contiguous(), split.labels, json.dumps(notes)
     tensors = {"images": images, "labels": labels, "checksums": _checksums(images)}
-    # The lock is held, so one name will do, and what a killed writer left is overwritten.
-    partial = path.with_suffix(PARTIAL)
-    try:
-        with suppress(OSError, SafetensorError):  # a full disk costs only time
-            save_file(tensors, partial, {"notes": text, "seal": _seal(stamp, images, labels, text)})
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    header = {"notes": text, "seal": _seal(stamp, images, labels, text)}
+    with suppress(OSError):  # a full disk costs only time
+        for leftover in path.parent.glob(f".{path.name}.*{PARTIAL}"):  # of a killed writer
+            leftover.unlink()
+        write_atomically(path, save(tensors, header))

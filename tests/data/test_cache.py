@@ -73,10 +73,14 @@ def test_an_unwritable_cache_is_skipped(build, tmp_path, monkeypatch):
 
 
 def test_a_full_disk_leaves_nothing_behind(build, monkeypatch):
-    def fill(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(cache, "save_file", fill)
+    monkeypatch.setattr("os.fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
     assert cache.cached("slot", "stamp", build)[0].digest == SPLIT.digest
     assert entries() == []
+
+
+def test_what_a_killed_writer_left_is_removed(build):
+    cache.cached("slot", "stamp", build)
+    [file] = entries()
+    file.rename(file.with_name(f".{file.name}.0123abcd.partial"))
+    cache.cached("slot", "stamp", build)
+    assert entries() == [file]
