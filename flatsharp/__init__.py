@@ -14,7 +14,9 @@ __all__ = ["SAM", "Measurement", "Report", "expected_calibration_error", "measur
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that the command and `flatsharp.report` start without torch.
     if name in __all__:
-        return getattr(import_module("flatsharp.sam" if name == "SAM" else "flatsharp.measures"), name)
+        return getattr(
+            import_module("flatsharp.sam" if name == "SAM" else "flatsharp.measures"), name
+        )
     raise AttributeError(f"module 'flatsharp' has no attribute {name!r}")
 
 

@@ -3,6 +3,21 @@
 from torch import Tensor, nn
 
 
+class Subsample(nn.Module):
+    """The stride of the 1 × 1 convolution that follows, as a layer of its own.
+
+    On the CPU, the backward pass of a strided, channels-last 1 × 1 convolution with few channels
+    corrupts the heap (seen with under 8 channels, in torch 2.14.1 on AVX2).
+    """
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., :: self.stride, :: self.stride]
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -13,7 +28,9 @@ class BasicBlock(nn.Module):
         self.shortcut: nn.Module = nn.Identity()
         if stride != 1:
             self.shortcut = nn.Sequential(
-                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+                Subsample(stride),
+                nn.Conv2d(inputs, outputs, 1, bias=False),
+                nn.BatchNorm2d(outputs),
             )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,7 +48,10 @@ def resnet18(channels: int, width: int, outputs: int) -> nn.Sequential:
     previous = width
     for stage in range(4):
         current = width * 2**stage
-        layers += [BasicBlock(previous, current, 2 if stage else 1), BasicBlock(current, current, 1)]
+        layers += [
+            BasicBlock(previous, current, 2 if stage else 1),
+            BasicBlock(current, current, 1),
+        ]
         previous = current
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(previous, outputs)

@@ -91,6 +91,9 @@ class Trainer:
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """What is left of the current epoch."""
+        if len(self.sizes) == 1 and not self.augmentation:  # a full batch needs no shuffling
+            yield as_inputs(self.inputs), self.targets
+            return
         epoch, done = divmod(self.step, len(self.sizes))
         count, seed = len(self.inputs), self.spec.seed
         order = torch.randperm(count, generator=stream(seed, "order", epoch)).to(self.device)
@@ -104,7 +107,9 @@ class Trainer:
 
     def learning_rate(self) -> float:
         spec = self.spec
-        ticks = {"constant": 0, "cosine": self.step // len(self.sizes)}.get(spec.schedule, self.step)
+        ticks = {"constant": 0, "cosine": self.step // len(self.sizes)}.get(
+            spec.schedule, self.step
+        )
         return spec.learning_rate * (1 + math.cos(math.pi * ticks / spec.epochs)) / 2
 
     def advance(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -134,7 +139,9 @@ class Trainer:
         self.model.eval()
         total = sum(
             self.criterion(self.model(as_inputs(x)).double(), y, reduction="sum")
-            for x, y in zip(self.inputs.split(self.sizes), self.targets.split(self.sizes), strict=True)
+            for x, y in zip(
+                self.inputs.split(self.sizes), self.targets.split(self.sizes), strict=True
+            )
         )
         self.model.train()
         return float(total) / len(self.inputs) <= self.spec.stop_at_loss
@@ -155,7 +162,9 @@ class Trainer:
             parameter = parameters[int(index)]
             # Fused optimisers walk memory in order, so a slot takes its parameter's layout.
             like = parameter if value.shape == parameter.shape else value
-            self.base.state[parameter][slot] = torch.empty_like(like, device=self.device).copy_(value)
+            self.base.state[parameter][slot] = torch.empty_like(like, device=self.device).copy_(
+                value
+            )
         self.step = int(state["step"])
 
     def result(self, outcome: Outcome) -> Trained:
@@ -204,7 +213,9 @@ def _replay_to_target(trainer: Trainer, start: State) -> None:
 
 
 def _copy(state: State) -> State:
-    return {k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in state.items()}
+    return {
+        k: v.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in state.items()
+    }
 
 
 def _under(prefix: str, state: State) -> State:

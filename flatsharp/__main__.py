@@ -1,0 +1,3 @@
+from flatsharp.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,103 @@
+"""The `flatsharp` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from flatsharp import __version__
+
+MAX_JOBS = 1024
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        options.run(options)
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
+        if options.traceback:
+            raise
+        print(f"flatsharp: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("flatsharp: interrupted; the same command goes on from here", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _reproduce(options: argparse.Namespace) -> None:
+    if options.parameters and not options.only:
+        raise ValueError("-p sets a parameter of one notebook; name it with --only")
+    if options.jobs is not None and not 1 <= options.jobs <= MAX_JOBS:
+        raise ValueError(f"--jobs must be from 1 to {MAX_JOBS}, not {options.jobs}")
+    parameters = dict(options.parameters)
+    if len(parameters) < len(options.parameters):
+        raise ValueError("a parameter is given twice with -p; give each once")
+    from flatsharp.sections.reproduce import Options, reproduce
+
+    fields = {name: getattr(options, name) for name in Options.__dataclass_fields__}
+    reproduce(Options(**fields | {"parameters": parameters}))
+
+
+def _paper(options: argparse.Namespace) -> None:
+    from flatsharp.report.pdf import build_pdf
+    from flatsharp.sections.opening import output_folder
+    from flatsharp.study.profile_files import load_profile
+    from flatsharp.study.seeds import parse_seeds
+
+    seeds = None if options.seeds is None else parse_seeds(options.seeds)
+    print(f"Wrote {build_pdf(output_folder(load_profile(options.profile), seeds, options.out))}")
+
+
+def _fetch(options: argparse.Namespace) -> None:
+    from flatsharp.data import fetch
+
+    print(fetch(options.dataset))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="flatsharp",
+        description="Reproduce 'A Function-Centric Perspective on Flat and Sharp Minima'.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    results = argparse.ArgumentParser(add_help=False)
+    add = results.add_argument
+    add(
+        "--profile",
+        default="quick",
+        metavar="NAME_OR_FILE",
+        help="smoke, quick (default), laptop, paper, or a YAML file",
+    )
+    add("--seeds", metavar="10,11", help="replace every experiment's seeds; never a count")
+    add("--out", metavar="DIR", help="the output folder (default: paper/<profile>)")
+
+    reproduce = commands.add_parser("reproduce", parents=[results], help="run the notebooks")
+    reproduce.set_defaults(run=_reproduce)
+    add = reproduce.add_argument
+    add("--only", metavar="NOTEBOOK", help="one notebook, by its name without the number")
+    add(
+        "-p",
+        dest="parameters",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="a parameter of that notebook",
+    )
+    add("--store", metavar="DIR", help="the run store (default: $FLATSHARP_STORE, or runs/)")
+    add("--jobs", type=int, metavar="N", help="worker processes (default: one a core or GPU)")
+    add("--slurm", action="store_true", help="send the missing work to Slurm")
+    add("--dry-run", action="store_true", help="list the work, with its time and disk")
+
+    paper = commands.add_parser("paper", parents=[results], help="the PDF from saved tables")
+    paper.set_defaults(run=_paper)
+
+    fetch = commands.add_parser("fetch", help="download a data set or a corruption set")
+    fetch.set_defaults(run=_fetch)
+    fetch.add_argument("dataset", help="cifar10, cifar100 or tiny_imagenet; add _c for corruptions")
+    return parser

@@ -1,0 +1,14 @@
+"""Where the shipped files are, and where results go."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries notebooks/, params/ and paper/ inside the package; a clone has them beside it.
+SHIPPED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+
+def working_folder() -> Path:
+    """The current folder; but Jupyter starts a kernel in notebooks/, which stands for its parent."""
+    here = Path.cwd()
+    in_notebooks = here.name == "notebooks" and (here.parent / "params").is_dir()
+    return here.parent if in_notebooks else here

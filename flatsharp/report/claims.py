@@ -1,0 +1,161 @@
+"""From runs to cells, and from a claim's cells to its verdict.
+
+A cell is one test. It has the sign that the claim expects, and an outcome: "for", "against" or
+"neither".
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+from scipy import stats
+
+from flatsharp.report.names import RELIABILITY, label
+from flatsharp.report.statistics import (
+    ALPHA,
+    Result,
+    jackknife_test,
+    paired_test,
+    pseudo_values,
+    trend_test,
+)
+
+CLAIMS = {
+    "C1": "Global minima of equal value differ in curvature",
+    "C2": "An MLP's sharpness rises with the curvature of the function it fits",
+    "C3": "Regularised runs are sharper than the baseline",
+    "C4": "Regularised runs are more accurate, better calibrated, more robust and more alike",
+    "C5": "SAM does not always flatten: sharpness rises with its radius",
+    "C6": "Sharpness rises with the share of random labels",
+    "C7": "Augmented runs are sharper on augmented and on standard data alike",
+    "C8": "C3 and C4 hold across batch sizes, rates, models and data sets",
+    "C9": "No one range of sharpness is best across tasks",
+    "C10": "Closer classes give sharper minima",
+    "C11": "C3 holds at equal training loss",
+    "C12": "SAM's effects hold at equal compute",
+    "C13": "C3 holds for the Hessian's top eigenvalue and trace",
+    "C14": "SAM gives local robustness: a lower worst-case adaptive sharpness",
+    "C15": "Regularised runs withstand PGD better",
+    "C16": "Sharpness follows function complexity",
+}
+COLUMNS = [
+    *("group", "measure", "test", "n_treated", "n_control", "n"),
+    *("effect", "low", "high", "p", "p_adjusted", "sign", "expected", "outcome"),
+]
+
+Cell = dict[str, Any]
+Expected = Mapping[str, int] | Sequence[str]  # a plain list of measures expects each to rise
+
+
+def cell(group: str, measure: str, expected: int, result: Result, **more: Any) -> Cell:
+    sides = {"n_treated": result.n, "n_control": result.n}
+    return {
+        "group": group,
+        "measure": measure,
+        "expected": expected,
+        **asdict(result),
+        **sides,
+        **more,
+    }
+
+
+def exact_cell(group: str, measure: str, test: str, holds: bool | None, n: int) -> Cell:
+    """A cell that needs no statistics; `holds` is None where it cannot be decided."""
+    outcome = {True: "for", False: "against", None: "neither"}[holds]
+    return cell(group, measure, +1, Result(test, n), outcome=outcome)
+
+
+def compare(
+    treated: pd.DataFrame,
+    control: pd.DataFrame,
+    expected: Expected,
+    group: str,
+    settings: Sequence[str] = (),
+) -> list[Cell]:
+    """Paired cells of two sets of runs, matched by seed within each of `settings`."""
+    cells = []
+    for measure, sign in _signs(expected).items():
+        sides = [_by_seed(runs, measure, settings) for runs in (treated, control)]
+        a, b = sides[0].align(sides[1], join="inner")
+        if measure == "disagreement":
+            result = jackknife_test(a, b)
+        else:
+            result = paired_test(a, b, log=measure not in RELIABILITY and "accuracy" not in measure)
+        counts = {"n_treated": len(sides[0]), "n_control": len(sides[1])}
+        cells.append(cell(group, measure, sign, result, **counts))
+    return cells
+
+
+def paired_cells(
+    runs: pd.DataFrame, expected: Expected, note: str = "", settings: Sequence[str] = ()
+) -> list[Cell]:
+    """Each regularised condition of `runs` against the baseline."""
+    baseline = runs[runs.condition == "baseline"]
+    return [
+        found
+        for condition, treated in runs[runs.condition != "baseline"].groupby(
+            "condition", sort=False
+        )
+        for found in compare(treated, baseline, expected, label(condition) + note, settings)
+    ]
+
+
+def trend_cells(
+    runs: pd.DataFrame, by: str, measures: Iterable[str], group: str | None = None
+) -> list[Cell]:
+    """Whether each measure rises with the column `by`, over the seeds that have every level."""
+    tables = {m: runs.pivot(index="seed", columns=by, values=m).dropna() for m in measures}
+    return [cell(group or label(by), m, +1, trend_test(table)) for m, table in tables.items()]
+
+
+def decide(cells: Iterable[Cell]) -> pd.DataFrame:
+    """One claim's cells with their outcomes. All but trends are corrected by Benjamini–Yekutieli."""
+    frame = pd.DataFrame(list(cells), columns=COLUMNS).astype({"p": float, "outcome": object})
+    frame["p_adjusted"] = frame.p
+    corrected = frame.p.notna() & ~frame.test.astype(str).str.startswith("Page")
+    if corrected.any():
+        adjusted = stats.false_discovery_control(frame.p[corrected], method="by")
+        frame.loc[corrected, "p_adjusted"] = adjusted
+    direction = (frame.sign * frame.expected).where(frame.p_adjusted <= ALPHA, 0)
+    tested = direction.map({1: "for", -1: "against", 0: "neither"})
+    return frame.assign(outcome=frame.outcome.where(frame.outcome.notna(), tested))
+
+
+def verdict(cells: pd.DataFrame) -> str:
+    return {
+        (True, False): "supported",
+        (False, True): "contradicted",
+        (True, True): "mixed",
+        (False, False): "inconclusive",
+    }[bool((cells.outcome == "for").any()), bool((cells.outcome == "against").any())]
+
+
+def sentence(claim: str, cells: pd.DataFrame) -> str:
+    """The verdict in words, with the cells that went against the claim."""
+    text = f"{claim} ({CLAIMS[claim]}) is {verdict(cells)}."
+    if cells.empty:
+        return f"{text} No run bears on it."
+    favour, against = (cells[cells.outcome == outcome] for outcome in ("for", "against"))
+    text += f" Cells: {len(favour)} in favour, {len(against)} against, "
+    text += f"{len(cells) - len(favour) - len(against)} undecided."
+    if len(against):
+        groups = against.groupby("group", sort=False).measure
+        named = [f"{group} ({', '.join(map(label, measures))})" for group, measures in groups]
+        text += f" Against: {'; '.join(named)}."
+    paired = cells[cells.test.str.startswith("Wilcoxon")]
+    if len(paired) and (fewest := int(paired.n.min())) < 10:
+        text += f" Some tests had only {fewest} pair{'s' * (fewest != 1)}; they need about ten."
+    return text
+
+
+def _signs(expected: Expected) -> Mapping[str, int]:
+    return expected if isinstance(expected, Mapping) else dict.fromkeys(expected, +1)
+
+
+def _by_seed(runs: pd.DataFrame, measure: str, settings: Sequence[str]) -> pd.Series:
+    values = runs.set_index([*settings, "seed"])[measure]
+    if measure == "disagreement" and len(values):
+        groups = values.groupby(list(settings) or (lambda seed: 0))
+        values = groups.transform(pseudo_values)
+    return values.dropna()

@@ -1,0 +1,124 @@
+"""The figure style, and the plots that several notebooks share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from flatsharp.report.names import CONDITION_STYLES, label
+
+TEXT_WIDTH = 6.9  # inches
+STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "lines.markersize": 4,
+    "lines.linewidth": 1.2,
+    "pdf.fonttype": 42,
+}
+# For series that are not conditions: Paul Tol's muted colours, also colour-blind safe.
+SERIES_COLOURS = ("#332288", "#88CCEE", "#117733", "#999933", "#CC6677", "#882255", "#777777")
+SERIES_MARKERS = "os^DvPX"
+LINEAR = ("accuracy", "gap", "ece", "disagreement", "crossings")
+
+
+def panels(
+    count: int, columns: int = 3, height: float = 2.0, **options: Any
+) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as the text, with `count` axes in rows of `columns`."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    size = (TEXT_WIDTH, height * rows + 0.3)
+    figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False, **options)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
+
+
+def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> None:
+    """Label the "x" or "y" axis, and make it logarithmic where the values call for that."""
+    axes.set(**{f"{which}label": label(measure)})
+    values = values.dropna()
+    if any(word in measure for word in LINEAR) or values.empty or values.min() <= 0:
+        return
+    if values.max() > 10 * values.min():
+        axes.set(**{f"{which}scale": "log"})
+        axis = getattr(axes, f"{which}axis")
+        axis.set_major_locator(LogLocator(numticks=6))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def legend(figure: Figure) -> None:
+    """One legend above the panels."""
+    entries = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if len(entries) > 1:
+        options: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.3, "handlelength": 1.4}
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=7, **options)
+
+
+def plot_against(
+    runs: pd.DataFrame, x: str, measures: Sequence[str], series: str | None = None
+) -> Figure:
+    """Each measure against the levels of a setting: a dot for a run, a line through the medians."""
+    figure, all_axes = panels(len(measures))
+    levels = sorted(runs[x].unique())
+    groups = list(runs.groupby(series, sort=False)) if series else [("", runs)]
+    for axes, measure in zip(all_axes, measures, strict=True):
+        for index, (name, group) in enumerate(groups):
+            other = SERIES_COLOURS[index % 7], SERIES_MARKERS[index % 7]
+            colour, marker = CONDITION_STYLES.get(str(name), other)
+            place = group[x].map(levels.index)
+            medians = group[measure].groupby(place).median()
+            axes.plot(place, group[measure], ".", color=colour, alpha=0.35)
+            axes.plot(medians, color=colour, marker=marker, markersize=3, label=label(name))
+        ticks = [f"{level:g}" for level in levels]
+        axes.set_xticks(range(len(levels)), ticks, rotation=45 if len("".join(ticks)) > 20 else 0)
+        axes.set_xlabel(label(x))
+        measure_axis(axes, "y", measure, runs[measure])
+    legend(figure)
+    return figure
+
+
+def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 3) -> Figure:
+    """Each measure by condition: a marker for a run, a bar at the median."""
+    figure, all_axes = panels(len(measures), columns, height=1.7)
+    for axes, measure in zip(all_axes, measures, strict=True):
+        for place, (condition, group) in enumerate(runs.groupby("condition", sort=False)):
+            offsets = np.linspace(-0.3, 0.3, len(group) + 2)[1:-1]
+            _scatter(axes, place + offsets, group[measure], str(condition))
+            if len(present := group[measure].dropna()):
+                axes.hlines(present.median(), place - 0.35, place + 0.35, "0.4", linewidth=0.8)
+        axes.set_xticks([])
+        measure_axis(axes, "y", measure, runs[measure])
+    legend(figure)
+    return figure
+
+
+def plot_scatter(runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str]) -> Figure:
+    """Every run, coloured by condition: a column for each of `xs`, a row for each of `ys`."""
+    figure, all_axes = panels(len(xs) * len(ys), len(xs), sharex="col", sharey="row")
+    for axes, (y, x) in zip(all_axes, [(y, x) for y in ys for x in xs], strict=True):
+        for condition, group in runs.groupby("condition", sort=False):
+            _scatter(axes, group[x], group[y], str(condition))
+        measure_axis(axes, "x", x, runs[x])
+        measure_axis(axes, "y", y, runs[y])
+        axes.label_outer()
+    legend(figure)
+    return figure
+
+
+def _scatter(axes: Axes, x: Any, y: Any, condition: str) -> None:
+    colour, marker = CONDITION_STYLES[condition]
+    axes.plot(x, y, marker, color=colour, alpha=0.75, markeredgewidth=0, label=label(condition))

@@ -1,0 +1,142 @@
+"""A notebook's outputs. They replace the earlier ones only when the notebook reaches its end."""
+
+import hashlib
+import html
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from filelock import FileLock
+from IPython.display import HTML, Image, display
+from matplotlib.figure import Figure
+
+from flatsharp.files import write_atomically
+from flatsharp.report.claims import Cell, decide, sentence
+from flatsharp.report.names import label
+from flatsharp.report.saved import manifests, merged_runs
+from flatsharp.report.tables import Table
+from flatsharp.report.text import latex, to_csv
+
+
+def slug(*words: str) -> str:
+    """A file name that LaTeX and every system accept, and that is the words' own."""
+    text = "_".join(words)
+    safe = re.sub(r"[^a-z0-9_-]+", "-", text)[:60]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+@dataclass
+class _Part:
+    """Outputs that are replaced together."""
+
+    order: int = 0
+    files: dict[str, bytes] = field(default_factory=dict)
+    flow: list[str] = field(default_factory=list)  # what the manuscript's section inputs
+    cells: list[pd.DataFrame] = field(default_factory=list)
+
+
+class Paper:
+    """Shows each result in the notebook, and keeps it for the manuscript."""
+
+    def __init__(self, folder: Path, notebook: str, scale: str, subsets: Mapping[str, int]) -> None:
+        self.folder, self._notebook, self._scale, self._subsets = folder, notebook, scale, subsets
+        self._parts: dict[str, _Part] = {}
+        self._name, self._order = notebook, 0
+
+    def part(self, *words: str, order: int) -> None:
+        """From here on, outputs belong to a part of the notebook that can be rerun by itself."""
+        self._name, self._order = slug(self._notebook, *words), order
+
+    @property
+    def _part(self) -> _Part:
+        return self._parts.setdefault(self._name, _Part(self._order))
+
+    def runs(self, *frames: pd.DataFrame) -> None:
+        """Save the runs behind this section. Classifiers also get their rows in `runs.csv`."""
+        runs = pd.concat(frames, ignore_index=True)
+        runs = runs[[column for column in runs if not column.endswith("_detail")]]
+        self.csv(
+            f"results/{self._name}.csv", runs.groupby("run_id", sort=False).first().reset_index()
+        )
+
+    def csv(self, path: str, frame: pd.DataFrame) -> None:
+        self._part.files[path] = to_csv(frame)
+
+    def table(self, name: str, table: Table | pd.DataFrame, caption: str) -> None:
+        table = Table.plain(table) if isinstance(table, pd.DataFrame) else table
+        measured = [*table.data.columns, *table.data.get("measure", ())]
+        caption = self._caption(f"{caption} {table.legend}", measured)
+        self.csv(f"tables/{name}.csv", table.data)
+        self._add(f"tables/{name}.tex", table.to_latex(latex(caption), name))
+        _show(caption)
+        display(HTML(table.shown.rename(columns=label).to_html(index=False, border=0)))
+
+    def figure(self, name: str, figure: Figure, caption: str) -> None:
+        caption = self._caption(caption, ())
+        for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", None)):
+            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130, metadata=metadata)
+            self._part.files[f"figures/{name}.{suffix}"] = buffer.getvalue()
+        plt.close(figure)
+        self._add(f"figures/{name}.tex", f"\\resultfigure{{{name}}}{{{latex(caption)}}}\n")
+        display(Image(self._part.files[f"figures/{name}.png"]))
+        _show(caption)
+
+    def text(self, name: str, text: str, in_section: bool = True) -> None:
+        """A computed paragraph. One that is not `in_section` is placed by `\\snippet{name}`."""
+        self._add(f"text/{name}.tex", f"{latex(text)}\n\n", in_section)
+        _show(text)
+
+    def claim(self, claim: str, cells: Iterable[Cell]) -> pd.DataFrame:
+        """Decide a claim, state its verdict, and return its cells."""
+        decided = decide(cells)
+        self._part.cells.append(decided.assign(claim=claim))
+        text = sentence(claim, decided)
+        self._add(f"text/{claim}.tex", f"\\verdict{{{latex(text)}}}\n")
+        _show(text)
+        return decided
+
+    def save(self) -> None:
+        """Write this notebook's outputs, drop those it no longer makes, and refresh `runs.csv`."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".lock"):
+            before = manifests(self.folder)
+            for name, part in self._parts.items():
+                if part.cells:
+                    part.files[f"results/{name}.cells.csv"] = to_csv(pd.concat(part.cells))
+                manifest: dict[str, Any] = {"notebook": self._notebook, "order": part.order}
+                manifest |= {"flow": part.flow, "files": sorted(part.files)}
+                part.files[f"results/{name}.json"] = json.dumps(manifest, indent=1).encode() + b"\n"
+                for path, content in part.files.items():
+                    write_atomically(self.folder / path, content)
+            current = {path for m in manifests(self.folder).values() for path in m["files"]}
+            for path in {path for m in before.values() for path in m["files"]} - current:
+                if (self.folder / path).resolve().is_relative_to(self.folder.resolve()):
+                    (self.folder / path).unlink(missing_ok=True)
+            if len(runs := merged_runs(self.folder)):
+                write_atomically(self.folder / "runs.csv", to_csv(runs))
+
+    def _add(self, path: str, content: str, in_section: bool = True) -> None:
+        self._part.files[path] = content.encode()
+        if in_section and path not in self._part.flow:
+            self._part.flow.append(path)
+
+    def _caption(self, caption: str, measures: Iterable[object]) -> str:
+        names = [str(name) for name in measures]
+        subsets = [
+            f"{label(measure)} on about {count:,}"
+            for measure, count in self._subsets.items()
+            if any(name.startswith(measure) for name in names)
+        ]
+        note = f" Subsets, in examples: {'; '.join(subsets)}." if subsets else ""
+        return f"{caption.strip()}{note} Scale: {self._scale}. Notebook: {self._notebook}."
+
+
+def _show(text: str) -> None:
+
+    display({"text/plain": text, "text/html": f"<p>{html.escape(text)}</p>"}, raw=True)

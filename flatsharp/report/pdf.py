@@ -1,0 +1,57 @@
+"""Build the manuscript from an output folder's saved tables, figures and verdicts."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from flatsharp.files import write_atomically
+from flatsharp.locations import SHIPPED
+from flatsharp.report.saved import manifests
+
+HOW_TO_GET_LATEX = (
+    "the PDF needs LaTeX: install latexmk and TeX Live (on Debian: apt-get install latexmk "
+    "texlive-latex-recommended texlive-fonts-recommended lmodern)"
+)
+
+
+class NoLatexError(ValueError):
+    pass
+
+
+def build_pdf(folder: Path) -> Path:
+    """Write `paper.pdf` in `folder`. LaTeX works in a scratch copy, so any path will do."""
+    parts = manifests(folder)
+    if not parts:
+        raise ValueError(f"{folder} holds no saved results; run `flatsharp reproduce` first")
+    if not (shutil.which("latexmk") and shutil.which("pdflatex")):
+        raise NoLatexError(HOW_TO_GET_LATEX)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        shutil.copyfile(SHIPPED / "paper" / "manuscript.tex", scratch / "paper.tex")
+        for kind in ("tables", "figures", "text"):
+            if (folder / kind).is_dir():
+                shutil.copytree(folder / kind, scratch / kind)
+        for part in parts.values():
+            with (scratch / f"section-{part['notebook']}.tex").open("a") as section:
+                section.writelines(f"\\input{{{path}}}\n" for path in part["flow"])
+        command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
+        done = subprocess.run(
+            [*command, "-halt-on-error", "paper.tex"],
+            cwd=scratch,
+            env=os.environ | {"max_print_line": "1000"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        log = folder / "paper.log"
+        if done.returncode:
+            write_atomically(log, done.stdout + done.stderr)
+            lines = done.stdout.decode(errors="replace").splitlines()
+            cause = next((line[2:] for line in lines if line.startswith("! ")), "latexmk failed")
+            if ".sty' not found" in cause or "not loadable" in cause:
+                raise NoLatexError(f"{HOW_TO_GET_LATEX}; {cause}")
+            raise ValueError(f"the PDF did not build ({cause}); see {log}")
+        log.unlink(missing_ok=True)
+        write_atomically(folder / "paper.pdf", (scratch / "paper.pdf").read_bytes())
+    return folder / "paper.pdf"

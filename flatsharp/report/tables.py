@@ -1,0 +1,99 @@
+"""Tables: full numbers for the CSV, and text for the reader."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from flatsharp.report.names import label, value_label
+from flatsharp.report.statistics import ALPHA, pseudo_values
+from flatsharp.report.text import MISSING, latex, mean_and_error, number
+
+ROWS_ON_A_PAGE = 48
+HEADING_WIDTH = 13
+
+
+@dataclass(frozen=True)
+class Table:
+    data: pd.DataFrame
+    shown: pd.DataFrame
+    left: int  # how many of the first columns are aligned left
+    legend: str = ""
+
+    @classmethod
+    def plain(cls, frame: pd.DataFrame, digits: int = 3) -> "Table":
+        """A table that shows `frame` as it is."""
+        numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
+        shown = frame.astype(object).map(lambda value: _text(value, digits))
+        return cls(frame, shown, [*numeric, True].index(True))
+
+    def to_latex(self, caption: str, name: str) -> str:
+        """A booktabs table with its caption (already LaTeX), scaled down if it is too wide."""
+        columns = "l" * self.left + "r" * (self.shown.shape[1] - self.left)
+        styler = self.shown.style.hide(axis="index").format(latex).format_index(_heading, axis=1)
+        caption = rf"\captionof{{table}}{{{caption}}}\label{{tab:{name}}}"
+        if len(self.shown) > ROWS_ON_A_PAGE:
+            body = styler.to_latex(column_format=columns, hrules=True, environment="longtable")
+            return f"\\begin{{longresult}}{{{caption}}}\n{body}\\end{{longresult}}\n"
+        body = styler.to_latex(column_format=columns, hrules=True)
+        return f"\\begin{{result}}\n{caption}\n\\fitwidth{{%\n{body.rstrip()}}}\n\\end{{result}}\n"
+
+
+def summarise(
+    runs: pd.DataFrame,
+    by: str | Sequence[str],
+    measures: Sequence[str],
+    marks: pd.DataFrame | None = None,
+) -> Table:
+    """Mean (SEM) over seeds for each group. `marks` are decided cells, grouped by the row's label.
+
+    A diverged run, or a value that could not be measured, is counted and never skipped silently.
+    """
+    keys = [by] if isinstance(by, str) else list(by)
+    arrows = {} if marks is None else _arrows(marks)
+    data, shown = [], []
+    for values, group in runs.groupby(keys, sort=False, dropna=False):
+        names = [f"{v:g}" if isinstance(v, float) else value_label(v) for v in values]
+        sound = group[group.outcome == "finished"]
+        row = dict(zip(keys, values, strict=True)) | {"runs": len(group), "finished": len(sound)}
+        text = [*names, _count(len(sound), len(group))]
+        for measure in measures:
+            present = sound[measure].dropna()
+            spread = pd.Series(pseudo_values(present)) if measure == "disagreement" else present
+            mean, error = float(present.mean()), float(spread.sem())
+            row |= {measure: mean, f"{measure}_sem": error, f"{measure}_n": len(present)}
+            short = f" [{len(present)} of {len(group)}]" if 0 < len(present) < len(sound) else ""
+            arrow = arrows.get((", ".join(names), measure), "")
+            text.append(arrow + mean_and_error(mean, error) + short)
+        data.append(row)
+        shown.append(text)
+    legend = "Mean (SEM) over seeds."
+    if marks is not None:
+        legend += f" ↑ and ↓ mark a significant rise or fall (paired, corrected, α = {ALPHA})."
+    frame = pd.DataFrame(shown, columns=[*keys, "runs", *measures])
+    return Table(pd.DataFrame(data), frame, len(keys), legend)
+
+
+def _arrows(cells: pd.DataFrame) -> dict[tuple[str, str], str]:
+    significant = cells[cells.outcome != "neither"]
+    return {(c.group, c.measure): "↑" if c.sign > 0 else "↓" for c in significant.itertuples()}
+
+
+def _count(sound: int, total: int) -> str:
+    return str(total) if sound == total else f"{sound} of {total}"
+
+
+def _text(value: object, digits: int) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        whole = math.isfinite(value) and value.is_integer() and abs(value) < 1e5
+        return str(int(value)).replace("-", "−") if whole else number(value, digits)
+    return MISSING if value is None or value is pd.NA else value_label(value)
+
+
+def _heading(name: object) -> str:
+    lines = textwrap.wrap(label(name), HEADING_WIDTH, break_long_words=False)
+    return r"\heading{" + r"\\".join(map(latex, lines)) + "}"

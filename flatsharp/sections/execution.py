@@ -1,0 +1,88 @@
+"""Execute a notebook by papermill, in a kernel of this very Python."""
+
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+
+from flatsharp.files import write_atomically
+from flatsharp.sections.catalogue import Call, read_notebook
+
+
+class NotebookError(RuntimeError):
+    pass
+
+
+class OwnKernel(AsyncKernelManager):
+    """Needs no registered kernel, and ignores a "python3" that names another environment."""
+
+    def __init__(self, **options: Any) -> None:
+        if sys.platform != "win32":  # files of the user's own, in place of open ports
+            self._sockets = tempfile.TemporaryDirectory()
+            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name) / "kernel")}
+        super().__init__(**options)
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        launch = ["-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+        return KernelSpec(argv=[sys.executable, *launch], language="python")
+
+
+def execute(call: Call, folder: Path) -> None:
+    """Keep the executed notebook in `folder`; one that fails goes beside the last good one."""
+    done, failed = (folder / f"{call.stem}{suffix}.ipynb" for suffix in ("", ".failed"))
+    for name in ("papermill", "blib2to3", "traitlets"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, result = Path(scratch) / "source.ipynb", Path(scratch) / "result.ipynb"
+        nbformat.write(read_notebook(call.path), source)
+        try:
+            papermill.execute_notebook(
+                source,
+                result,
+                call.parameters,
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                kernel_manager_class=OwnKernel,
+            )
+            _check_finished(nbformat.read(result, 4))
+        except BaseException as error:
+            if result.exists():
+                _keep(result, failed)
+            if not isinstance(error, Exception):
+                raise
+            raise NotebookError(
+                f"{call.stem}: {_cause(error)}. The partly executed notebook is {failed}"
+            ) from error
+        _keep(result, done)
+    failed.unlink(missing_ok=True)
+
+
+def _check_finished(notebook: Any) -> None:
+    """papermill takes `sys.exit()` in a cell, and Ctrl-C, for success."""
+    for cell in notebook.cells:
+        errors = [output for output in cell.get("outputs", ()) if output.output_type == "error"]
+        if errors or cell.metadata.papermill.status != "completed":
+            raise RuntimeError("a cell exited before the notebook's end")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, papermill.PapermillExecutionError):
+        return f"cell {error.exec_count} raised {error.ename}: {' '.join(error.evalue.split())}"
+    return str(error)
+
+
+def _keep(result: Path, path: Path) -> None:
+    notebook = nbformat.read(result, 4)
+    for key in ("input_path", "output_path"):  # scratch files, of this machine
+        notebook.metadata.papermill.pop(key, None)
+    # Without this, JupyterLab would pair the executed copy with a script beside it.
+    notebook.metadata.pop("jupytext", None)
+    write_atomically(path, nbformat.writes(notebook).encode() + b"\n")

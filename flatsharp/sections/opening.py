@@ -1,0 +1,50 @@
+"""The first call of every notebook: its parameters in, the study and the paper out."""
+
+import sys
+from contextvars import ContextVar
+from pathlib import Path
+
+import matplotlib as mpl
+
+from flatsharp.locations import working_folder
+from flatsharp.report.figures import STYLE
+from flatsharp.report.outputs import Paper
+from flatsharp.sections.catalogue import assigned_names, check_parameters
+from flatsharp.study.profile import Profile
+from flatsharp.study.profile_files import load_profile
+from flatsharp.study.seeds import parse_seeds, seeds_label
+from flatsharp.study.study import Study
+
+planning = ContextVar("planning", default=False)
+
+
+def open_section(
+    notebook: str, profile: object, seeds: object, out: object, *own_parameters: str
+) -> tuple[Study, Paper]:
+    """`own_parameters` names the notebook's parameters besides the three that all have."""
+    check_parameters(notebook, _injected(), ["profile", "seeds", "out", *own_parameters])
+    loaded = load_profile(str(profile))
+    chosen = None if seeds is None or seeds == "" else parse_seeds(seeds)
+    scale = f"{loaded.name} profile" + (f" ({loaded.description})" if loaded.description else "")
+    subsets = {name: m.examples for name, m in loaded.measures.items() if m.examples and not m.skip}
+    mpl.rcParams.update(STYLE)
+    paper = Paper(output_folder(loaded, chosen, out), notebook, scale, subsets)
+    return Study(loaded, chosen, planning=planning.get()), paper
+
+
+def output_folder(profile: Profile, seeds: tuple[int, ...] | None, out: object) -> Path:
+    if out is None or out == "":
+        suffix = f"-seeds-{seeds_label(seeds)}" if seeds else ""
+        return working_folder() / "paper" / f"{profile.name}{suffix}"
+    folder = Path(str(out)).expanduser()
+    if folder.is_file():
+        raise ValueError(f"the output folder {folder} is a file; give a folder")
+    return folder
+
+
+def _injected() -> list[str]:
+    """The names that papermill's cell has set. papermill itself only warns of a misspelt one."""
+    shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    history = shell.user_ns["In"] if shell else []
+    cells = [cell for cell in history if cell.startswith("# Parameters\n")]
+    return [name for name in assigned_names(cells[-1]) if "PAPERMILL" not in name] if cells else []

@@ -1,0 +1,102 @@
+"""`flatsharp reproduce`: plan every notebook, do what the store lacks, and run each when ready."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flatsharp.errors import unknown
+from flatsharp.report.outputs import slug
+from flatsharp.report.pdf import NoLatexError, build_pdf
+from flatsharp.sections.catalogue import Call, check_parameters, notebooks, parameters
+from flatsharp.sections.dry_run import print_plan
+from flatsharp.sections.execution import execute
+from flatsharp.sections.opening import output_folder
+from flatsharp.sections.planning import plan
+from flatsharp.study.jobs import missing_jobs
+from flatsharp.study.local import LocalExecutor
+from flatsharp.study.profile_files import load_profile
+from flatsharp.study.seeds import parse_seeds
+from flatsharp.study.study import Study
+
+
+@dataclass(frozen=True)
+class Options:
+    profile: str
+    seeds: str | None
+    only: str | None
+    parameters: dict[str, str]
+    out: str | None
+    store: str | None
+    jobs: int | None
+    slurm: bool
+    dry_run: bool
+
+
+def reproduce(options: Options) -> None:
+    start = time.monotonic()
+    if options.store:  # kernels find the store and the number of workers in their environment
+        os.environ["FLATSHARP_STORE"] = options.store
+    if options.jobs:
+        os.environ["FLATSHARP_JOBS"] = str(options.jobs)
+    given: dict[str, Any] = {"profile": options.profile, "seeds": options.seeds, "out": options.out}
+    given |= options.parameters
+    profile = load_profile(given["profile"])
+    seeds = None if given["seeds"] is None else parse_seeds(given["seeds"])
+    study, folder = Study(profile, seeds), output_folder(profile, seeds, given["out"])
+
+    calls = _calls(study, options.only, given)
+    if options.only not in (None, "findings") and (folder / "claims.csv").exists():
+        shared = {name: given[name] for name in ("profile", "seeds", "out")}
+        calls += _calls(study, "findings", shared)  # or the verdicts would outlive their tables
+    plans = {call.stem: plan(call) for call in calls}
+    if options.dry_run:
+        print_plan(plans, study.store, options.jobs)
+        return
+
+    (folder / "notebooks").mkdir(parents=True, exist_ok=True)
+    missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
+    untrained = {j.spec.run_id for j in missing if not study.store.entry(j.spec.run_id).record()}
+    print(f"{profile.name}: {len(untrained)} runs to train, {len(missing)} to measure", flush=True)
+    if options.slurm:
+        from flatsharp.study.slurm import SlurmExecutor
+
+        executor: Any = SlurmExecutor(
+            missing, study.store, profile.checkpoint_seconds, profile.slurm
+        )
+    else:
+        executor = LocalExecutor(missing, study.store, profile.checkpoint_seconds, options.jobs)
+    with executor:
+        for call in calls:
+            executor.wait(job.spec for job in plans[call.stem])
+            executor.say(f"running {call.stem}")
+            execute(call, folder / "notebooks")
+    if calls[-1].path == notebooks()["findings"]:
+        try:
+            build_pdf(folder)
+        except NoLatexError as error:
+            print(f"All but the PDF is written: {error}")
+    print(f"Wrote {_shown(folder)} in {(time.monotonic() - start) / 60:.1f} minutes")
+
+
+def _calls(study: Study, only: str | None, given: dict[str, Any]) -> list[Call]:
+    """The notebooks to run. `training` runs once for each pair, so each has its own copy."""
+    shipped = notebooks()
+    if only is not None and only not in shipped:
+        raise ValueError(unknown("notebook", only, shipped))
+    calls = []
+    for name in [only] if only else shipped:
+        path = shipped[name]
+        check_parameters(name, given, parameters(path))
+        if name != "training":
+            calls.append(Call(path, path.stem, given))
+            continue
+        for dataset, model in study.pairs(given.get("dataset"), given.get("model")):
+            pair = {"dataset": dataset, "model": model}
+            calls.append(Call(path, slug(path.stem, dataset, model), given | pair))
+    return calls
+
+
+def _shown(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder

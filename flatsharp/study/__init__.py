@@ -1,0 +1,1 @@
+"""Profiles, the run store, and the execution of what the store lacks."""

@@ -1,0 +1,154 @@
+"""Run jobs on this machine, on one worker process for each core or GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from flatsharp.study.jobs import Job
+from flatsharp.study.progress import Progress
+from flatsharp.study.store import Store
+from flatsharp.study.worker import ENVIRONMENT
+from flatsharp.training import RunSpec
+
+MAX_DEATHS = 3
+
+
+class JobError(RuntimeError):
+    """A job could not be done. All that was finished is in the store."""
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return torch.cuda.device_count() or cores or 1
+
+
+@dataclass
+class _Ticket:
+    job: Job
+    wait: bool = False  # a run that another command holds is first put off, then waited for
+    deaths: int = 0
+
+
+class LocalExecutor:
+    """Works through `jobs` in the background while it is entered; `wait` blocks for some."""
+
+    def __init__(
+        self, jobs: Sequence[Job], store: Store, checkpoint_seconds: float, workers: int | None
+    ) -> None:
+        self._store, self._checkpoint_seconds = store, checkpoint_seconds
+        self._queue = deque(map(_Ticket, jobs))
+        self._pending = {job.spec for job in jobs}
+        self._workers = min(workers or default_workers(), len(jobs))
+        self._progress = Progress(jobs, store)
+        self._changed = threading.Condition()
+        self._processes: list[subprocess.Popen[str]] = []
+        self._error: Exception | None = None
+        self._stopped = False
+
+    def __enter__(self) -> Self:
+        for slot in range(self._workers):
+            threading.Thread(target=self._serve, args=(slot,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._stopped = True
+        for process in self._processes:
+            _end(process)
+        self._progress.close()
+
+    def say(self, text: str) -> None:
+        self._progress.say(text)
+
+    def wait(self, specs: Iterable[RunSpec]) -> None:
+        needed = set(specs)
+        with self._changed:
+            while needed & self._pending:
+                if self._error:
+                    raise self._error
+                self._changed.wait(1)
+                self._progress.show()
+
+    def _serve(self, slot: int) -> None:
+        process = None
+        try:
+            while True:
+                with self._changed:
+                    if self._stopped or self._error or not self._queue:
+                        return
+                    ticket = self._queue.popleft()
+                    if process is None or process.poll() is not None:
+                        process = self._start(slot)
+                self._settle(ticket, self._converse(process, ticket))
+        except Exception as error:
+            self._error = error
+        finally:
+            if process:
+                _end(process)
+
+    def _start(self, slot: int) -> "subprocess.Popen[str]":
+        environment = os.environ | ENVIRONMENT
+        if gpus := torch.cuda.device_count():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            names = visible.split(",") if visible else [str(index) for index in range(gpus)]
+            environment["CUDA_VISIBLE_DEVICES"] = names[slot % gpus]
+        command = [sys.executable, "-P", "-m", "flatsharp.study.worker"]
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+        self._processes.append(process)
+        return process
+
+    def _converse(self, process: "subprocess.Popen[str]", ticket: _Ticket) -> dict[str, Any]:
+        """Hand over a job, and return the worker's last word on it."""
+        assert process.stdin and process.stdout
+        request = {
+            "job": ticket.job.to_json(),
+            "store": str(self._store.root),
+            "checkpoint_seconds": self._checkpoint_seconds,
+            "wait": ticket.wait,
+        }
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=process.stdin, flush=True)
+        for line in process.stdout:
+            reply = json.loads(line)
+            if "end" in reply:
+                return reply
+            if "notice" in reply:
+                self.say(reply["notice"])
+            else:
+                self._progress.training(ticket.job, reply["progress"])
+        return {"end": "died", "status": process.wait()}
+
+    def _settle(self, ticket: _Ticket, reply: dict[str, Any]) -> None:
+        name = ticket.job.spec.describe()
+        with self._changed:
+            if reply["end"] == "done":
+                self._pending.remove(ticket.job.spec)
+                self._progress.finished(ticket.job)
+                self._changed.notify_all()
+            elif reply["end"] == "busy":
+                ticket.wait = True
+                self._queue.append(ticket)
+            elif reply["end"] == "failed":
+                raise JobError(f"{name}: {reply['error']}. Finished work is kept in the store.")
+            elif not self._stopped:
+                ticket.deaths += 1
+                death = f"a worker died on {name} (exit status {reply['status']})"
+                if ticket.deaths == MAX_DEATHS:
+                    raise JobError(f"{death}, {MAX_DEATHS} times; if memory ran out, lower --jobs")
+                self.say(f"{death}; going on from its last checkpoint")
+                self._queue.appendleft(ticket)
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    process.kill()
+    process.wait()

@@ -1,0 +1,188 @@
+"""Read a profile from YAML as people save it, through its chain of `extends`."""
+
+import codecs
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from flatsharp.data import DATASETS, dataset_name
+from flatsharp.errors import unknown
+from flatsharp.locations import SHIPPED, working_folder
+from flatsharp.study.profile import Profile, UnknownKeyError, model_name
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 50_000  # after aliases are expanded
+MAX_DEPTH = 16
+
+Keys = tuple[str | int, ...]
+_SPELLINGS: dict[object, Callable[[str], str]] = {"datasets": dataset_name, "models": model_name}
+
+
+def shipped_profiles() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((SHIPPED / "params").glob("*.yaml"))}
+
+
+def load_profile(name_or_file: str | Path) -> Profile:
+    """A shipped profile by name, or any by file. Errors name the file and the key."""
+    layers: dict[Path, dict[str, Any]] = {}  # the profile itself, then what it extends
+    path: Path | None = _locate(str(name_or_file), Path.cwd(), working_folder())
+    while path:
+        layers[path] = _read(path)
+        parent, child = layers[path].pop("extends", None), path
+        try:
+            path = _locate(str(parent), child.parent) if parent else None
+        except ValueError as error:
+            raise ValueError(f"{child}: extends: {error}") from None
+        if path in layers:
+            raise ValueError(f"{child}: extends: {parent} leads back to this file")
+    merged: dict[str, Any] = {}
+    for layer in reversed(layers.values()):
+        merged.pop("name", None)
+        merged = _merge(merged, layer)
+    try:
+        profile = Profile(**{"name": next(iter(layers)).stem} | merged)
+    except ValidationError as error:
+        raise ValueError(_explain(error.errors()[0], layers)) from None
+    if "/" in profile.name or not profile.name.strip("."):
+        raise ValueError(f"{next(iter(layers))}: name: {profile.name!r} cannot name a folder")
+    return profile
+
+
+def _locate(text: str, *folders: Path) -> Path:
+    shipped = shipped_profiles()
+    if text in shipped:
+        return shipped[text]
+    for folder in folders:
+        for name in (text, f"{text}.yaml", f"params/{text}.yaml"):
+            if (path := folder / Path(name).expanduser()).is_file():
+                return path.resolve()
+    raise ValueError(f"{unknown('profile', text, shipped)}, or the path of a YAML file")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a profile")
+    try:
+        root = yaml.compose(_decode(content), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from None
+    except (yaml.YAMLError, UnicodeError, RecursionError):
+        raise ValueError(f"{path} is not a YAML text file") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path} holds no `key: value` lines; begin with `extends: quick`")
+    layer = _plain(root, path)
+    _anchor_paths(layer, path.parent)
+    return layer
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
+def _plain(root: yaml.Node, path: Path) -> Any:
+    """Dicts, lists and *strings*: the schema types each value, since YAML's own guesses make
+    `5e-4` a string and `010` eight."""
+    count = 0
+
+    def convert(node: yaml.Node, keys: tuple[str, ...]) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_VALUES or len(keys) > MAX_DEPTH:
+            raise ValueError(f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value.strip()
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, (*keys, "")) for item in node.value]
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            spell = _SPELLINGS.get(keys[-1] if keys else None, str)
+            key = spell(str(convert(key_node, (*keys, ""))))
+            where = f"{path}, line {key_node.start_mark.line + 1}: {'.'.join((*keys, key))}"
+            if key in own:
+                raise ValueError(f"{where} is given twice; keep one")
+            if key == "<<":
+                own[key] = convert(value_node, keys)
+                if not isinstance(own[key], dict):
+                    raise ValueError(f"{where} takes one alias of a section")
+            elif value_node.value == "" and value_node.tag.endswith(":null"):
+                if spell is not model_name:  # `vit:` alone is that model with no keys of its own
+                    raise ValueError(f"{where} has no value; give one, or null to remove it")
+                own[key] = {}
+            else:
+                own[key] = convert(value_node, (*keys, key))
+        return own.pop("<<", {}) | own
+
+    try:
+        return convert(root, ())
+    except RecursionError:
+        raise ValueError(f"{path} has an alias that holds itself") from None
+
+
+def _anchor_paths(section: dict[str, Any], folder: Path) -> None:
+    """Read `folder` and `pretrained` from the profile's own folder, where they exist there."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            _anchor_paths(value, folder)
+        elif key in ("folder", "pretrained") and isinstance(value, str) and value != "imagenet":
+            path = folder / Path(value).expanduser()
+            section[key] = str(path) if path.exists() else value
+
+
+def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key, other values replace, and null removes."""
+    merged = dict(parent)
+    for key, value in child.items():
+        if value is None and key in merged:
+            del merged[key]
+        elif isinstance(value, dict):
+            inherited = merged.get(key)
+            merged[key] = _merge(inherited if isinstance(inherited, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _explain(error: Any, layers: dict[Path, dict[str, Any]]) -> str:
+    keys: Keys = tuple(key for key in error["loc"] if key != "[key]")
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        keys += (cause.key,)
+    if cause:
+        problem = str(cause)
+    elif error["type"] == "literal_error":
+        problem = unknown("value", error["input"], error["ctx"]["expected"].split("'")[1::2])
+    elif error["type"] == "missing":
+        problem = "this key is required"
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"expected `key: value` lines here, not {error['input']!r}"
+    elif error["type"] == "string_pattern_mismatch":
+        problem = f"{error['input']!r} must be one word, without spaces or quotes"
+    else:
+        problem = f"{error['msg'].lower()}, not {error['input']!r}"
+    if keys[:1] == ("datasets",) and error["loc"][2:] in ((), ("models",)) and len(keys) > 1:
+        known = [
+            *DATASETS,
+            *(n for layer in list(layers.values())[1:] for n in layer.get("datasets") or ()),
+        ]
+        if keys[1] not in known:
+            problem += f" (if it is not your own: {unknown('data set', keys[1], DATASETS)})"
+    # The nearest file of the chain that says the most about this key.
+    file = max(layers, key=lambda path: _depth(layers[path], keys))
+    return f"{file}: {'.'.join(key for key in keys if isinstance(key, str))}: {problem}"
+
+
+def _depth(section: Any, keys: Keys) -> int:
+    found = keys and isinstance(section, dict) and keys[0] in section
+    return 1 + _depth(section[keys[0]], keys[1:]) if found else 0

@@ -1,0 +1,63 @@
+"""The store's two kinds of file. Each carries a checksum, so that damage is never read as data."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from flatsharp.files import write_atomically
+from flatsharp.training.loop import State
+
+CHECKSUM = "sha256"
+
+
+class DamagedError(ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged ({cause})")
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    sealed = record | {CHECKSUM: _json_checksum(record)}
+    write_atomically(path, json.dumps(sealed, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, FileNotFoundError) as error:
+        raise DamagedError(path, "missing, or not JSON") from error
+    if not isinstance(record, dict) or record.pop(CHECKSUM, None) != _json_checksum(record):
+        raise DamagedError(path, "wrong checksum")
+    return record
+
+
+def write_tensors(path: Path, state: State) -> None:
+    write_atomically(path, safetensors.torch.save(state, {CHECKSUM: _tensor_checksum(state)}))
+
+
+def read_tensors(path: Path) -> State:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            expected = (file.metadata() or {}).get(CHECKSUM)
+            state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, FileNotFoundError) as error:
+        raise DamagedError(path, "missing, or not safetensors") from error
+    if expected != _tensor_checksum(state):
+        raise DamagedError(path, "wrong checksum")
+    return state
+
+
+def _json_checksum(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _tensor_checksum(state: State) -> str:
+    digest = hashlib.sha256()
+    for key, value in sorted(state.items()):
+        digest.update(f"{key} {value.dtype} {list(value.shape)}".encode())
+        digest.update(value.flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

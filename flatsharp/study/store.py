@@ -1,0 +1,135 @@
+"""The run store: trained weights and their measures, shared by notebooks and processes."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from flatsharp.files import PARTIAL, write_atomically
+from flatsharp.locations import working_folder
+from flatsharp.study.records import (
+    DamagedError,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from flatsharp.training.loop import State
+
+FORMAT = 1
+
+
+class Store:
+    """A folder of runs. Opening one writes nothing; `create` does."""
+
+    def __init__(self, root: str | Path | None = None) -> None:
+        root = root or os.environ.get("FLATSHARP_STORE") or working_folder() / "runs"
+        self.root = Path(root).expanduser().absolute()
+        self._marker = self.root / "store.json"
+        if self.root.is_file():
+            raise ValueError(f"the store {self.root} is a file; give a folder")
+        if self._marker.exists():
+            self._check_format()
+
+    def _check_format(self) -> None:
+        try:
+            found = int(json.loads(self._marker.read_bytes())["format"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{self._marker} is damaged, so the store's format is unknown; if this version "
+                "of flatsharp wrote the store, delete that file and every run is kept"
+            ) from error
+        if found > FORMAT:
+            raise ValueError(
+                f"the store {self.root} has format {found}, but this flatsharp reads up to "
+                f"{FORMAT}; upgrade flatsharp, or give another store"
+            )
+
+    def create(self) -> None:
+        if not self._marker.exists():
+            write_atomically(self._marker, json.dumps({"format": FORMAT}).encode() + b"\n")
+
+    def entry(self, run_id: str) -> "Entry":
+        return Entry(self, run_id)
+
+
+class Entry:
+    """One run's files. Anyone may read; write only inside `claimed`."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store, self.run_id = store, run_id
+        self.folder = store.root / "runs" / run_id
+        self.record_path = self.folder / "run.json"
+        self.weights_path = self.folder / "weights.safetensors"
+        self.checkpoint_path = self.folder / "checkpoint.safetensors"
+        self.measures_path = self.folder / "measures"
+
+    def record(self) -> dict[str, Any] | None:
+        """The record of the finished training; None if it is absent or damaged."""
+        with suppress(DamagedError, FileNotFoundError):
+            record = read_json(self.record_path)
+            if self.weights_path.stat().st_size == record["weights_bytes"]:
+                return record
+        return None
+
+    def weights(self) -> State:
+        return read_tensors(self.weights_path)
+
+    def checkpoint(self) -> State | None:
+        return read_tensors(self.checkpoint_path) if self.checkpoint_path.exists() else None
+
+    def measure(self, key: str) -> dict[str, Any] | None:
+        """A stored measure; None if it is absent or damaged."""
+        with suppress(DamagedError):
+            return read_json(self.measures_path / f"{key}.json")
+        return None
+
+    def save_checkpoint(self, state: State) -> None:
+        write_tensors(self.checkpoint_path, state)
+
+    def save_run(self, weights: State, record: dict[str, Any]) -> None:
+        write_tensors(self.weights_path, weights)
+        write_json(self.record_path, record | {"weights_bytes": self.weights_path.stat().st_size})
+        self.checkpoint_path.unlink(missing_ok=True)
+
+    def save_measure(self, key: str, record: dict[str, Any]) -> None:
+        write_json(self.measures_path / f"{key}.json", record)
+
+    @contextmanager
+    def claimed(self, wait: bool, notify: Callable[[str], None]) -> Iterator[None]:
+        """Hold the run's lock, with damage set aside. Raises `filelock.Timeout` unless `wait`."""
+        self.store.create()
+        (self.store.root / "locks").mkdir(exist_ok=True)
+        with FileLock(self.store.root / "locks" / f"{self.run_id}.lock", -1 if wait else 0):
+            self._repair(notify)
+            yield
+
+    def _repair(self, notify: Callable[[str], None]) -> None:
+        @contextmanager
+        def set_aside_if_damaged(path: Path) -> Iterator[None]:
+            try:
+                yield
+            except DamagedError as error:
+                aside = self.store.root / "damaged" / f"{self.run_id}-{uuid.uuid4().hex[:8]}"
+                aside.mkdir(parents=True)
+                path.rename(aside / path.name)
+                notify(f"{error}: set aside in {aside}, and redone")
+
+        for leftover in self.folder.rglob(f".*{PARTIAL}"):
+            leftover.unlink()
+        if self.record_path.exists() or self.measures_path.exists():
+            # The measures go with the weights: another machine would retrain to other bits.
+            with set_aside_if_damaged(self.folder):
+                read_json(self.record_path)
+                self.weights()
+                self.checkpoint_path.unlink(missing_ok=True)
+        with set_aside_if_damaged(self.checkpoint_path):
+            self.checkpoint()
+        for path in self.measures_path.glob("*.json"):
+            with set_aside_if_damaged(path):
+                read_json(path)

@@ -1,0 +1,84 @@
+"""A worker process: reads jobs from standard input, and reports on standard output, as JSON lines.
+
+It ends the moment its input closes, so it cannot outlive its parent, however that dies.
+"""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+# One thread, so that a run's bits do not depend on the number of cores or workers. The MALLOC
+# settings keep glibc from returning each step's buffers to the system, only to fault them in again.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
+
+def configure_torch() -> None:
+    """Make this process compute reproducibly, and float32 mean float32."""
+    import torch
+
+    torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        torch.backends.cudnn.allow_tf32 = False
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a library's print must not pass for a reply
+    requests: queue.Queue[str] = queue.Queue()
+
+    def listen() -> None:
+        for line in sys.stdin:
+            requests.put(line)
+        os._exit(0)
+
+    def reply(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    last_report = 0.0
+
+    def on_progress(share: float) -> None:
+        nonlocal last_report
+        if share == 1 or time.monotonic() - last_report > 0.5:
+            reply(progress=share)
+            last_report = time.monotonic()
+
+    threading.Thread(target=listen, daemon=True).start()
+    configure_torch()
+    from filelock import Timeout
+
+    from flatsharp.study.jobs import Job, perform
+    from flatsharp.study.store import Store
+
+    while True:
+        request = json.loads(requests.get())
+        try:
+            job, store = Job.from_json(request["job"]), Store(request["store"])
+            seconds, wait = request["checkpoint_seconds"], request["wait"]
+            perform(job, store, seconds, wait, on_progress, lambda text: reply(notice=text))
+        except Timeout:
+            reply(end="busy")
+        except Exception as error:
+            if not isinstance(error, ValueError | OSError):
+                traceback.print_exc()
+            reply(end="failed", error=str(error) or type(error).__name__)
+        else:
+            reply(end="done")
+
+
+if __name__ == "__main__":
+    main()

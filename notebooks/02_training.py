@@ -1,0 +1,111 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Six ways to train one network
+#
+# Do SAM, augmentation and weight decay end in sharper or in flatter minima than plain training
+# (C3)? And what do they do to accuracy, calibration, robustness and the agreement between
+# seeds (C4)?
+#
+# Seeds are matched: one seed gives the same initial weights and batch order in all six
+# conditions, so each regularised run is compared with its own baseline.
+
+# %% tags=["parameters"]
+profile = "quick"  # a shipped profile's name, or a YAML file
+seeds = None  # such as "10,11"; None takes the profile's
+out = None  # the output folder; None is paper/<profile>
+dataset = None  # None is every data set of the profile
+model = None  # None is every model
+
+# %%
+import pandas as pd
+
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    describe,
+    paired_cells,
+    plot_conditions,
+    summarise,
+)
+from flatsharp.report.claims import decide
+from flatsharp.report.outputs import slug
+from flatsharp.sections import open_section
+
+study, paper = open_section("training", profile, seeds, out, "dataset", "model")
+
+# %% [markdown]
+# Sharpness is measured on the training set without augmentation, and reliability on the test set.
+
+# %%
+pairs = study.pairs(dataset, model)
+probes = study.probes(*SHARPNESS, "ece", "corruption_accuracy", "predictions")
+frames = study.gather(*[(study.conditions(study.pair_seeds(*p), *p), probes) for p in pairs])
+
+# %% [markdown]
+# The comparison is the paper's only if the baseline fits its training set, so each table comes
+# with that check. The claims are decided on the main table. The other tables carry the same
+# tests, and `findings` pools them for C8.
+
+# %%
+MEASURES = ["train_accuracy", "loss", "generalisation_gap", *RELIABILITY, *SHARPNESS]
+
+
+def corruption_set(runs):
+    """Which corruptions were averaged."""
+    details = runs.get("corruption_accuracy_detail", runs.loss[:0]).dropna()
+    if details.empty:
+        return ""
+    source, cells = details.iloc[0]["source"], details.iloc[0]["cells"]
+    return f"Corruptions: {len({name for name, *_ in cells})} kinds at 5 severities ({source})."
+
+
+def by_corruption(runs):
+    """One row for each run, corruption and severity."""
+    measured = runs.dropna(subset="corruption_accuracy")
+    rows = [
+        (run.run_id, run.condition, run.seed, *cell)
+        for run in measured.itertuples()
+        for cell in run.corruption_accuracy_detail["cells"]
+    ]
+    return pd.DataFrame(
+        rows, columns=["run_id", "condition", "seed", "corruption", "severity", "accuracy"]
+    )
+
+
+def fit_check(runs):
+    baseline = runs[runs.condition == "baseline"]
+    fitted = int((baseline.train_accuracy == 1).sum())
+    text = f"{fitted} of {len(baseline)} baseline runs classify their whole training set correctly."
+    return (
+        text if fitted == len(baseline) else f"{text} The paper's comparison assumes that all do."
+    )
+
+
+# %%
+for pair, runs in zip(pairs, frames, strict=True):
+    name, main = slug("training", *pair), pair == study.profile.main
+    paper.part(*pair, order=-1 if main else study.profile.pairs.index(pair))
+    paper.runs(runs)
+    paper.csv(f"results/{name}.corruptions.csv", by_corruption(runs))
+
+    sharper, better = paired_cells(runs, SHARPNESS), paired_cells(runs, RELIABILITY)
+    marks = pd.concat([decide(sharper), decide(better)])
+    caption = f"{'Main table: ' * main}{describe(runs)}. {fit_check(runs)} {corruption_set(runs)}"
+    paper.table(name, summarise(runs, "condition", MEASURES, marks), caption)
+    if main:
+        figure = plot_conditions(runs, [*SHARPNESS, "loss", *RELIABILITY], columns=4)
+        paper.figure(
+            name, figure, f"Every run of the main table; bars are medians. {describe(runs)}."
+        )
+        paper.claim("C3", sharper)
+        paper.claim("C4", better)
+
+# %%
+paper.save()

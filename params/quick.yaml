@@ -1,0 +1,51 @@
+# The whole study on scikit-learn's digits, with nothing to download.
+description: narrow networks on 8 × 8 digits
+caveat: >-
+  Digits show the machinery, and are too easy to show much about accuracy. For results on real
+  images, run the laptop profile.
+
+seeds: 0-1
+training:
+  epochs: 100
+  batch_size: 100
+  learning_rate: 0.03
+
+datasets:
+  digits:
+    models:
+      resnet18: {width: 8, seeds: 0-9}
+      vgg19: {width: 8, learning_rate: 0.02, schedule: cosine}
+      vit: {width: 32, epochs: 30, batch_size: 50, learning_rate: 0.1}
+
+measures:
+  corruption_accuracy: {examples: 200}
+  hessian_top_eigenvalue: {examples: 100}
+  hessian_trace: {examples: 100, draws: 8}
+  adaptive_sharpness: {examples: 100, draws: 32}
+  adaptive_sharpness_worst: {examples: 100}
+  adversarial_accuracy: {examples: 200}
+  input_jacobian_norm: {examples: 100}
+  boundary_crossings: {pairs: 128}
+  landscape: {examples: 100, points: 21}
+
+toy_objectives:
+  seeds: 0-2
+  points: 128
+  epochs: 1000
+  draws: 100
+  max_epochs: 100000
+hyperparameter_grid:
+  seeds: 0
+  batch_sizes: [100, 150]
+  learning_rates: [0.003, 0.03]
+rho_sweep:
+  seeds: 0-2
+random_labels:
+  seeds: 0-2
+decision_boundaries:
+  seeds: 0-2
+controls:
+  seeds: 0-1
+  common_loss: 0.2
+conventions:
+  seeds: 0

@@ -1,0 +1,55 @@
+# The least that exercises each cell of each notebook. For tests: its numbers mean nothing.
+description: a test of the machinery on digits
+caveat: These runs are too small to mean anything. Run the quick or the laptop profile.
+
+seeds: 0
+training:
+  epochs: 4
+  batch_size: 25
+  learning_rate: 0.03
+
+datasets:
+  digits:
+    train_per_class: 5
+    test_per_class: 5
+    models:
+      resnet18: {width: 4, seeds: 0-1}
+      vgg19: {width: 4}
+      vit: {width: 16}
+
+measures:
+  sam_sharpness: {draws: 3}
+  corruption_accuracy: {examples: 10}
+  hessian_top_eigenvalue: {examples: 10, max_iterations: 3}
+  hessian_trace: {examples: 10, draws: 2}
+  adaptive_sharpness: {draws: 3}
+  adaptive_sharpness_worst: {examples: 10, steps: 2}
+  adversarial_accuracy: {examples: 10, steps: 2}
+  input_jacobian_norm: {examples: 10}
+  boundary_crossings: {pairs: 8, points: 8}
+  landscape: {examples: 10, points: 5}
+
+toy_objectives:
+  seeds: 0-1
+  points: 32
+  epochs: 10
+  draws: 3
+  radii: [0.005, 0.05]
+  standardised_target_losses: [0.9]
+  max_epochs: 20
+hyperparameter_grid:
+  seeds: 0
+  batch_sizes: [25, 50]
+  learning_rates: [0.03]
+rho_sweep:
+  radii: [0, 0.005, 0.05]
+random_labels:
+  shares: [0, 0.5, 1]
+decision_boundaries:
+  factors: [0.2, 0.5, 0.8]
+  epochs: 3
+controls:
+  seeds: 0
+  common_loss: 2.25
+conventions:
+  seeds: 0
