@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, IterableDataset
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
-CPU_CHUNK = 32 * 3 * 32 * 32  # input values in a chunk whose activations stay in the cache
+CHUNK = 32 * 3 * 32 * 32  # input values for each thread, so that activations stay in the cache
 FORMS = "a DataLoader, an iterable of (inputs, targets) batches, or one such pair of tensors"
 
 
@@ -87,8 +87,9 @@ def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return {key: map_tensors(function, value) for key, value in inputs.items()}
     if isinstance(inputs, PackedSequence):  # its batch sizes must stay on the CPU
-        data = function(inputs.data)
-        return inputs.to(device=data.device)._replace(data=data)
+        return PackedSequence(
+            function(inputs.data), inputs.batch_sizes, *map_tensors(function, inputs[2:])
+        )
     if isinstance(inputs, list | tuple):
         mapped = [map_tensors(function, value) for value in inputs]
         return getattr(inputs, "_make", type(inputs))(mapped)
@@ -135,7 +136,7 @@ def _chunks(batch: Batch, device: torch.device) -> list[Batch]:
     if (features := batch.features()) is None:
         rows = 32  # token ids say little about the size of the activations
     else:
-        budget = CPU_CHUNK if device.type == "cpu" else 8 * CPU_CHUNK
+        budget = CHUNK * (min(torch.get_num_threads(), 8) if device.type == "cpu" else 8)
         rows = min(max(budget // max(math.prod(features.shape[1:]), 1), 8), 2048)
     parts = math.ceil(len(batch) / rows)
     return [batch[len(batch) * i // parts : len(batch) * (i + 1) // parts] for i in range(parts)]

@@ -1,17 +1,32 @@
 """The ways in which models take their inputs and hand back their outputs."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+_WRONG_SHAPE = re.compile(r"shape|size of tensor|input size|channels|Expected \dD")
+
 
 def call(model: nn.Module, inputs: Any) -> Tensor:
     """Run the model, unpacking a dict or tuple of inputs if `forward` takes them so."""
+    try:
+        return _main_output(_forward(model, inputs))
+    except RuntimeError as error:
+        if not _WRONG_SHAPE.search(str(error)):
+            raise
+        given = f"inputs of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else "inputs"
+        raise ValueError(
+            f"the model cannot take these {given}: give batches as in training ({error})"
+        ) from error
+
+
+def _forward(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         if _accepts(model, **inputs):
-            return _main_output(model(**inputs))
+            return model(**inputs)
         if len(inputs) == 1:
             (inputs,) = inputs.values()
         elif not _takes_one_argument(model):
@@ -20,8 +35,8 @@ def call(model: nn.Module, inputs: Any) -> Tensor:
                 f"forward{inspect.signature(model.forward)}: drop or rename the others"
             )
     elif type(inputs) in (list, tuple) and _accepts(model, *inputs):
-        return _main_output(model(*inputs))
-    return _main_output(model(inputs))
+        return model(*inputs)
+    return model(inputs)
 
 
 def _accepts(model: nn.Module, /, *args: Any, **kwargs: Any) -> bool:

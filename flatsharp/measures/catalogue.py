@@ -40,10 +40,10 @@ MEASURES = {
     "gradient_norm": Definition(1, norms.gradient_norm),
     "weight_norm": Definition(1, norms.weight_norm),
     "hessian_top_eigenvalue": Definition(
-        1, hessian.hessian_top_eigenvalue, {"tolerance": 1e-3, "max_iterations": 100}, random=True
+        2, hessian.hessian_top_eigenvalue, {"tolerance": 1e-3, "max_iterations": 100}, random=True
     ),
     "hessian_trace": Definition(
-        1, hessian.hessian_trace, {"draws": 100, "tolerance": None}, random=True
+        2, hessian.hessian_trace, {"draws": 100, "tolerance": None}, random=True
     ),
     "adaptive_sharpness": Definition(
         1, perturbation.adaptive_sharpness, {"rho": 0.05, "draws": 100}, random=True

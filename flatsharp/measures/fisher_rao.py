@@ -10,7 +10,6 @@ from flatsharp.measures.checks import NotApplicableError
 from flatsharp.measures.derivatives import gradients
 from flatsharp.measures.objective import Objective
 from flatsharp.measures.results import Measurement
-from flatsharp.measures.second_order import twice_differentiable
 
 
 class FisherRao:
@@ -51,7 +50,7 @@ def fisher_rao_exact(objective: Objective) -> Measurement:
     ⟨∇θ Σ u_n·ℓ_n, θ⟩, because many of torch's layers have no forward mode.
     """
     sums, theta = [], [weight.detach() for weight in objective.weights]
-    with twice_differentiable(objective):
+    with objective.twice_differentiable():
         for index in objective.indices():
             losses = objective.losses(index)
             shares = torch.ones_like(losses, requires_grad=True)

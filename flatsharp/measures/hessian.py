@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from flatsharp.measures.derivatives import gradients
+from flatsharp.measures.fast_layers import fast_layers
 from flatsharp.measures.objective import Objective
 from flatsharp.measures.randomness import normal_like
 from flatsharp.measures.results import Measurement
-from flatsharp.measures.second_order import twice_differentiable
 from flatsharp.measures.spectrum import hutchinson, lanczos_top
 
 
@@ -18,6 +18,7 @@ class Hessian:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
+        self._held: dict[int, list[Tensor]] = {}
 
     def times(self, vector: Tensor) -> Tensor:
         """H·v, in float64."""
@@ -37,10 +38,16 @@ class Hessian:
         objective, weights = self._objective, self._objective.weights
         directions = [self._like_weights(vector) for vector in vectors]
         for index in objective.indices():
-            gradient = gradients([objective.losses(index).sum()], weights, again=True)
             for which, direction in enumerate(directions):
-                yield which, objective.flatten(gradients(gradient, weights, direction, keep=True))
-            del gradient
+                product = gradients(self._gradient(index), weights, direction, keep=True)
+                yield which, objective.flatten(product)
+
+    def _gradient(self, index: int) -> list[Tensor]:
+        if index not in self._held:
+            self._held.clear()
+            loss = self._objective.losses(index).sum()
+            self._held[index] = gradients([loss], self._objective.weights, again=True)
+        return self._held[index]
 
     def _like_weights(self, vector: Tensor) -> list[Tensor]:
         parts = zip(self._objective.weights, self._objective.unflatten(vector), strict=True)
@@ -52,7 +59,7 @@ def hessian_top_eigenvalue(
 ) -> Measurement:
     """The algebraically largest eigenvalue of ∇²L."""
     start = normal_like(objective.theta, generator)
-    with twice_differentiable(objective):
+    with objective.twice_differentiable(), fast_layers(objective.model):
         steps = objective.progress.range(max_iterations)
         return lanczos_top(Hessian(objective).times, start, tolerance, steps)
 
@@ -71,7 +78,7 @@ def hessian_trace(
                 values = hessian.quadratic_forms(probes)
             yield values[done % together]
 
-    with twice_differentiable(objective):
+    with objective.twice_differentiable(), fast_layers(objective.model):
         return hutchinson(forms(), tolerance)
 
 

@@ -19,6 +19,7 @@ from flatsharp.measures.losses import Loss, LossFunction, resolve_loss
 from flatsharp.measures.precision import exact_arithmetic
 from flatsharp.measures.progress import Progress
 from flatsharp.measures.randomness import derived_seed, global_generators, seeded_globals
+from flatsharp.measures.second_order import unfused
 
 
 class Objective:
@@ -75,15 +76,19 @@ class Objective:
     @contextmanager
     def displaced(self, step: Tensor) -> Iterator[None]:
         """Hold the model at θ + step."""
+        home, moved, moved_parts = self._staging
+        torch.add(self.theta, step, out=moved)
         try:
-            self._load(self.theta + step)
+            torch._foreach_copy_(self.weights, moved_parts)
             yield
         finally:
-            self._load(self.theta)
+            torch._foreach_copy_(self.weights, home)
 
-    def _load(self, vector: Tensor) -> None:
-        with torch.no_grad():
-            torch._foreach_copy_(self.weights, self.unflatten(vector))
+    @cached_property
+    def _staging(self) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """Views made once: on a small model, making them costs more than a forward pass."""
+        moved = torch.empty_like(self.theta)
+        return self.unflatten(self.theta), moved, self.unflatten(moved)
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
@@ -97,6 +102,12 @@ class Objective:
         finally:
             for weight in weights:
                 weight.requires_grad_(False)
+
+    @contextmanager
+    def twice_differentiable(self) -> Iterator[None]:
+        """Record gradients in the weights, through operations with sound second derivatives."""
+        with self.differentiable(), unfused():
+            yield
 
     def indices(self) -> Iterator[int]:
         """The index of each batch, with progress."""

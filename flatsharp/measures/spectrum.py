@@ -8,10 +8,11 @@ import torch
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
-from flatsharp.measures.checks import NonFiniteError
+from flatsharp.measures.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures.results import Measurement
 
 LEAST_STEPS = 5  # before these, a narrow bulk of eigenvalues can pass for the top one
+ASYMMETRY = 0.01  # relative to the operator's norm; far above rounding
 ROUND = 10  # draws between two looks at the trace's standard error
 
 
@@ -30,11 +31,19 @@ def lanczos_top(
     """
     rounding = 4 * torch.finfo(start.dtype).eps
     vector = start.double() / start.double().norm()
-    previous, beta, top = torch.zeros_like(vector), 0.0, math.nan
+    previous, beta, top, size = torch.zeros_like(vector), 0.0, math.nan, 0.0
     alphas: list[float] = []
     betas: list[float] = []
     for _ in steps:
-        remainder = times(vector) - beta * previous
+        product = times(vector)
+        # For a symmetric operator, previousᵀ·A·vector = vectorᵀ·A·previous = beta.
+        size = max(size, float(product.norm()))
+        if abs(float(previous @ product) - beta) > ASYMMETRY * size and beta > ASYMMETRY * size:
+            raise NotApplicableError(
+                "the Hessian's products are not symmetric: the model draws random numbers of its "
+                "own, or one of its operations has a wrong second derivative"
+            )
+        remainder = product - beta * previous
         alphas.append(_finite(float(remainder @ vector)))
         remainder -= alphas[-1] * vector
         beta = float(remainder.norm())

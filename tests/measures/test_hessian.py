@@ -1,0 +1,139 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from torch import nn
+
+from flatsharp import measure
+from flatsharp.measures.fast_layers import fast_layers
+from flatsharp.measures.hessian import Hessian
+from flatsharp.measures.objective import objective_of
+from flatsharp.measures.spectrum import lanczos_top
+
+TOP, TRACE = "hessian_top_eigenvalue", "hessian_trace"
+
+
+def of_matrix(name, matrix, **options):
+    """Measure the loss ½·wᵀAw."""
+    matrix = torch.as_tensor(matrix, dtype=torch.float64)
+    return measure(
+        nn.Linear(1, len(matrix), bias=False),
+        (torch.ones(1, 1), torch.zeros(1)),
+        name,
+        loss=lambda w, _: ((w @ matrix) * w).sum(1) / 2,
+        options={name: options},
+    )[name]
+
+
+@pytest.mark.parametrize(
+    ("diagonal", "top"),
+    [
+        ([2, -5], 2),
+        ([-2, -5], -2),
+        ([0, -1, -2, -3, -4, -5, -6], 0),
+        ([0, 0, 0], 0),
+        ([3], 3),
+        ([1e-12, -5e-12], 1e-12),
+        ([101] + [100] * 999, 101),
+    ],
+)
+def test_the_top_eigenvalue_is_the_algebraically_largest(diagonal, top):
+    found = of_matrix(TOP, torch.tensor(diagonal).diag())
+    assert found.value == approx(top, rel=1e-3, abs=0 if top else 1e-5)
+    assert (found.converged, found.stderr) == (True, None)
+
+
+def test_too_few_iterations_are_reported():
+    found = of_matrix(TOP, torch.linspace(0, 1, 200).diag(), max_iterations=6)
+    assert found.converged is False
+
+
+@given(seed=st.integers(0, 9999), size=st.integers(1, 60), shift=st.floats(-30, 30))
+def test_lanczos_on_random_matrices(seed, size, shift):
+    torch.manual_seed(seed)
+    half = torch.randn(size, size, dtype=torch.float64)
+    matrix = half + half.T + shift * torch.eye(size)
+    found = lanczos_top(matrix.mv, torch.randn(size).double(), 1e-3, range(200))
+    assert found.converged
+    assert found.value == approx(torch.linalg.eigvalsh(matrix)[-1].item(), rel=1e-3)
+
+
+def test_an_operator_that_is_not_symmetric_is_refused():
+    with pytest.raises(ValueError, match="not symmetric"):
+        lanczos_top(torch.randn(9, 9).double().mv, torch.randn(9), 1e-3, range(100))
+
+
+def test_a_negative_trace():
+    found = of_matrix(TRACE, [[-2, 1], [1, -3]])
+    assert abs(found.value + 5) < 4 * found.stderr
+    assert found.stderr == approx(2 / math.sqrt(100), rel=0.1)
+    assert found.converged is None
+
+
+def test_the_trace_stops_at_its_tolerance_or_says_that_it_did_not():
+    matrix = [[-2, 1], [1, -3]]
+    found = of_matrix(TRACE, matrix, draws=10**6, tolerance=0.05)
+    assert found.converged
+    assert 0.04 < found.stderr / abs(found.value) <= 0.05
+    assert of_matrix(TRACE, matrix, draws=15, tolerance=1e-4).converged is False
+
+
+@pytest.mark.parametrize("size", [10, 4])
+def test_against_the_dense_hessian(cnn, images, dense, size):
+    matrix = dense(cnn, *images).hessian()
+    batches = list(zip(*(part.split(size) for part in images), strict=True))
+    report = measure(cnn, batches, [TOP, TRACE])
+    assert report[TOP].value == approx(torch.linalg.eigvalsh(matrix)[-1].item(), rel=1e-3)
+    assert abs(report[TRACE].value - matrix.trace()) < 4 * report[TRACE].stderr
+    spread = (2 * (matrix.square().sum() - matrix.diag().square().sum())).sqrt()
+    assert report[TRACE].stderr == approx(spread.item() / 10, rel=0.3)
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1), (2,), (1, 3)])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"stride": 2, "padding": 1},
+        {"dilation": 2, "padding": (2, 1), "groups": 2, "bias": False},
+        {"padding": "same"},
+        {"padding": 1, "padding_mode": "reflect"},
+    ],
+)
+def test_products_through_the_rerouted_layers(images, dense, geometry, frozen):
+    model = nn.Sequential(
+        nn.Conv2d(2, 2, 1),
+        nn.BatchNorm2d(2),
+        nn.Conv2d(2, 4, 3, **geometry),
+        nn.BatchNorm2d(4),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    ).double()
+    model(torch.randn(8, 2, 4, 4).double() + 2)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    for index in frozen:
+        model[index].requires_grad_(False)
+    truth = dense(model, *images)
+    vector = torch.randn_like(truth.theta)
+    _, expected = torch.autograd.functional.vhp(truth.mean_loss, truth.theta, vector)
+    with objective_of(model, images) as objective:
+        with objective.twice_differentiable(), fast_layers(model):
+            torch.testing.assert_close(Hessian(objective).times(vector), expected)
+        assert not any("forward" in vars(module) for module in model)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_against_curvlinops(cnn, images):
+    curvlinops = pytest.importorskip("curvlinops")
+    report = measure(cnn, images, [TOP, TRACE])
+    cnn.eval()
+    operator = curvlinops.HessianLinearOperator(
+        cnn, nn.CrossEntropyLoss(), list(cnn.parameters()), [images], check_deterministic=False
+    )
+    matrix = (operator @ torch.eye(operator.shape[0])).double()
+    assert report[TOP].value == approx(torch.linalg.eigvalsh(matrix)[-1].item(), rel=1e-3)
+    assert abs(report[TRACE].value - matrix.trace()) < 4 * report[TRACE].stderr

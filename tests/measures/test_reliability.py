@@ -1,0 +1,161 @@
+"""Calibration, logits, attacks and landscapes."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from flatsharp import expected_calibration_error, measure
+from flatsharp.measures import (
+    NonFiniteError,
+    adversarial_accuracy,
+    logit_scale_for_loss,
+    loss_landscape,
+    predict_logits,
+)
+from flatsharp.measures.randomness import stream
+
+
+def test_logits_between_zero_and_one_are_still_logits():
+    assert expected_calibration_error([[0.9, 0.1]], [0]) == approx(0.310, abs=5e-4)
+
+
+def test_bins_hold_their_upper_edge():
+    wrong_and_certain, right = [0.0, 200.0], [math.log(19), 0.0]
+    assert expected_calibration_error([wrong_and_certain, right], [0, 0]) == approx(0.95 / 2)
+    right_at_a_half, wrong = [0.0, 0.0], [0.0, math.log(3)]
+    found = expected_calibration_error([right_at_a_half, wrong], [0, 0], bins=2)
+    assert found == approx((0.5 + 0.75) / 2)
+
+
+@given(seed=st.integers(0, 999), count=st.integers(1, 200), bins=st.integers(1, 30))
+def test_calibration_against_a_loop_over_bins(seed, count, bins):
+    random = np.random.default_rng(seed)
+    logits, labels = 3 * random.normal(size=(count, 4)), random.integers(4, size=count)
+    confidence, right = np.exp(logits).max(1) / np.exp(logits).sum(1), logits.argmax(1) == labels
+    masks = [(confidence > b / bins) & (confidence <= (b + 1) / bins) for b in range(bins)]
+    gaps = [m.mean() * abs(right[m].mean() - confidence[m].mean()) for m in masks if m.any()]
+    assert expected_calibration_error(logits, labels, bins) == approx(sum(gaps))
+
+
+def test_calibration_against_torchmetrics():
+    from torchmetrics.functional.classification import multiclass_calibration_error
+
+    logits, labels = 2 * torch.randn(500, 5), torch.randint(5, (500,))
+    expected = multiclass_calibration_error(logits.softmax(1), labels, 5, n_bins=15).item()
+    assert expected_calibration_error(logits, labels) == approx(expected, rel=1e-5)
+
+
+def test_calibration_of_bfloat16_logits_is_in_full_precision():
+    logits, labels = torch.randn(50, 5).bfloat16().requires_grad_(), torch.randint(5, (50,))
+    expected = expected_calibration_error(logits.double(), labels)
+    assert expected_calibration_error(logits, labels) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        (([[math.nan, 0]], [0]), NonFiniteError, "logits"),
+        (([], []), ValueError, "empty"),
+        (([0.2, 0.8], [0, 1]), ValueError, "shape"),
+        (([[0, 1]], [2]), ValueError, "out of range"),
+        (([[0, 1]], [0, 1]), ValueError, "shape"),
+        (([[0, 1]], [0.5]), TypeError, "integers"),
+        (([[0, 1]], ["cat"]), TypeError, "numeric"),
+        (([[0, 1]], [0], 0), ValueError, "bins"),
+    ],
+)
+def test_bad_input_to_calibration(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        expected_calibration_error(*arguments)
+
+
+@given(seed=st.integers(0, 999), scale=st.floats(0.01, 1))
+def test_the_logit_scale_is_recovered_from_its_loss(seed, scale):
+    torch.manual_seed(seed)
+    logits = 10 * torch.randn(20, 4).double()
+    labels = logits.argmax(1)
+    target = cross_entropy(scale * logits, labels).item()
+    assert logit_scale_for_loss(logits, labels, target) == approx(scale)
+
+
+def test_losses_that_scaling_down_can_and_cannot_reach():
+    logits, labels = torch.tensor([[8.0, 0.0]] * 4), torch.zeros(4, dtype=torch.long)
+    for target in (0, 1e-6, math.log(2), 5):
+        assert logit_scale_for_loss(logits, labels, target) is None
+    labels[0] = 1  # overconfident: the loss is least, 0.562, where the logit is log 3
+    scale = logit_scale_for_loss(logits, labels, 0.6)
+    assert cross_entropy(scale * logits, labels).item() == approx(0.6)
+    assert scale > math.log(3) / 8
+    assert logit_scale_for_loss(logits, labels, 0.55) is None
+
+
+def test_logits_are_in_order_eval_mode_and_float32(cnn, images):
+    batches = list(zip(*(part.split(4) for part in images), strict=True))
+    with torch.autocast("cpu"):
+        logits = predict_logits(cnn, batches)
+    torch.testing.assert_close(logits, cnn.eval()(images[0]))
+    assert not logits.requires_grad
+    with pytest.raises(NonFiniteError):
+        predict_logits(cnn, (images[0] * math.nan, images[1]))
+
+
+@pytest.mark.parametrize("confidence", [1, 1e4])
+@pytest.mark.parametrize("epsilon", [0, 0.02, 0.1, 1])
+def test_the_attack_is_optimal_on_a_linear_classifier(epsilon, confidence):
+    model, x = nn.Linear(6, 2, bias=False), torch.rand(200, 6)
+    model.weight.data = confidence * (model.weight - model.weight.mean(1, keepdim=True)).detach()
+    y = model(x).argmax(1)
+    y[:20] = 1 - y[:20]
+    worst = (x - epsilon * (model.weight[y] - model.weight[1 - y]).sign()).clamp(0, 1)
+    expected = (model(worst).argmax(1) == y).double().mean().item()
+    assert adversarial_accuracy(model, (x, y), epsilon) == approx(expected)
+
+
+def test_the_attack_ignores_batching_and_order(mlp):
+    x = torch.rand(60, 4)
+    mlp[2].bias.data -= mlp(x).mean(0).detach()
+    y = mlp(x).argmax(1)
+    batches = [(x[rows], y[rows]) for rows in torch.randperm(60).split(7)]
+    whole = adversarial_accuracy(mlp, (x, y), 0.05, steps=1)
+    assert 0 < whole == adversarial_accuracy(mlp, batches, 0.05, steps=1) < 1
+
+
+def test_the_attack_refuses_other_units(mlp, data):
+    with pytest.raises(ValueError, match="normalisation"):
+        adversarial_accuracy(mlp, data, 0.01)
+    with pytest.raises(ValueError, match="8/255"):
+        adversarial_accuracy(mlp, data, 8)
+
+
+def test_the_landscape_by_its_definition_with_a_filter_of_zeros(cnn, images, dense):
+    cnn[0].weight.data[1] = 0
+    truth, generator = dense(cnn, *images), stream(3, "loss_landscape")
+
+    def direction():
+        parts = []
+        for weight in truth.trainable.values():
+            if weight.ndim == 1:
+                parts.append(torch.zeros_like(weight))
+                continue
+            noise = torch.randn(weight.shape, generator=generator).double()
+            parts += [d.flatten() * w.norm() / d.norm() for d, w in zip(noise, weight, strict=True)]
+        return torch.cat(parts)
+
+    u, v, axis = direction(), direction(), np.linspace(-0.5, 0.5, 5)
+    expected = [[truth.mean_loss(truth.theta + a * u + b * v).item() for b in axis] for a in axis]
+    grid = loss_landscape(cnn.to(memory_format=torch.channels_last), images, 5, 0.5, seed=3)
+    np.testing.assert_allclose(grid, expected, rtol=1e-5)
+    assert grid[2, 2] == measure(cnn, images, "loss")["loss"].value
+
+
+def test_overflow_far_from_the_centre_is_infinite(mlp, data):
+    grid = loss_landscape(mlp, data, points=3, extent=1e30)
+    assert np.isfinite(grid[1, 1])
+    assert np.isposinf(grid).sum() == 8
