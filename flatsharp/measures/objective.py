@@ -15,6 +15,7 @@ from flatsharp.measures.borrowing import borrowed, unwrapped
 from flatsharp.measures.calling import call
 from flatsharp.measures.checks import NotApplicableError, require_finite, whole_number
 from flatsharp.measures.derivatives import gradients, graph_nodes
+from flatsharp.measures.layout import try_channels_last
 from flatsharp.measures.losses import Loss, LossFunction, resolve_loss
 from flatsharp.measures.precision import exact_arithmetic
 from flatsharp.measures.progress import Progress
@@ -49,6 +50,7 @@ class Objective:
         self._generators, self._seed = generators, derived_seed(seed, "model")
         self._targets: dict[int, Tensor] = {}
         self._has_run = False
+        try_channels_last(model, self.probe)
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -128,6 +130,12 @@ class Objective:
                 "inputs, outputs and targets must have one row for each example"
             )
         return outputs.double()
+
+    def probe(self) -> Tensor:
+        """The outputs for as few examples as can safely be cut from the data."""
+        batch = self.batches[0]
+        batch = batch[:2] if batch.is_divisible() else batch
+        return self.run(batch.inputs, len(batch))
 
     def placed(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
         """An input on the model's device and, if it is floating-point, in the model's type."""

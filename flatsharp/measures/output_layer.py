@@ -82,11 +82,9 @@ def named_layer(model: nn.Module, layer: str | nn.Module) -> nn.Linear:
 
 def find_output_layer(objective: Objective, named: nn.Linear | None) -> tuple[nn.Linear, bool]:
     """The output layer, and whether the model's outputs are that layer's own."""
-    batch = objective.batches[0]
-    batch = batch[:2] if batch.is_divisible() else batch
     linear = [module for module in objective.model.modules() if isinstance(module, nn.Linear)]
     with watching(linear if named is None else [named]) as calls:
-        outputs = objective.run(batch.inputs, len(batch))
+        outputs = objective.probe()
     require_finite(outputs)
     found = next((call.layer for call in reversed(calls) if call.gives(outputs)), None)
     layer = named if found is None else found

@@ -213,6 +213,16 @@ def test_relative_flatness_is_skipped_by_default_and_refused_by_name(data, build
         measure(build(), data, [FLATNESS])
 
 
+@pytest.mark.parametrize(
+    "flatten", [lambda h: h.view(len(h), -1), lambda h: h.as_strided((len(h), 12), (12, 1))]
+)
+def test_a_model_that_depends_on_its_memory_layout(images, dense, flatten):
+    parts = {"body": nn.Conv2d(2, 3, 3), "head": nn.Linear(12, 3)}
+    model = Net(lambda net, x: net.head(flatten(net.body(x))), **parts)
+    expected = dense(model, *images).first_order(depth=2)
+    assert values(model, images, expected) == approx(expected, rel=1e-5)
+
+
 def test_a_wholly_frozen_model(mlp, data):
     report = measure(mlp.requires_grad_(False), data)
     assert list(report) == ["loss", "fisher_rao", FLATNESS]

@@ -1,0 +1,32 @@
+"""Moving a borrowed model to channels-last, in which CPU convolutions are about 1.5× as fast."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+
+def try_channels_last(model: nn.Module, probe: Callable[[], Tensor]) -> None:
+    """Change the layout of the convolutions' weights, unless that upsets what `probe` returns.
+
+    Models that call `.view` on activations fail in channels-last, and are left as they are.
+    """
+    weights = [
+        weight
+        for module in model.modules()
+        if isinstance(module, nn.Conv2d)
+        for weight in module.parameters(recurse=False)
+        if weight.ndim == 4 and weight.is_cpu
+    ]
+    if all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
+        return
+    expected, before = probe(), [weight.data for weight in weights]
+    for weight in weights:
+        weight.data = weight.data.to(memory_format=torch.channels_last)
+    try:
+        unchanged = bool((probe() - expected).abs().max() <= 1e-4 * expected.abs().max())
+    except (RuntimeError, ValueError, AssertionError):
+        unchanged = False
+    if not unchanged:
+        for weight, data in zip(weights, before, strict=True):
+            weight.data = data
