@@ -123,7 +123,7 @@ class SlurmExecutor:
             unsent = [ticket for ticket in self._pending.values() if not ticket.task]
             queued = len(self._pending) - len(unsent)
             if first and queued:
-                self.say(f"attached to {queued} tasks already in Slurm's queue")
+                self.say(f"attached to {queued} task(s) already in Slurm's queue")
             # Slurm limits each array by itself. To keep to the limit overall, new work that does
             # not fit goes behind the queued arrays, and a retry waits here for a free place.
             room = max(self._settings.concurrency - queued, 0)
@@ -131,7 +131,7 @@ class SlurmExecutor:
                 self._submit(sending, after=self._arrays() if len(sending) > room else [])
         states = [state for tasks in queue.values() for state in tasks.values()]
         running = states.count("RUNNING")
-        why = f" ({states[0]})" if states and not running else ""
+        why = f" ({states[0]})" if states and not running and states[0] != "None" else ""
         self._show(f"{running} running, {len(self._pending) - running} waiting{why}")
 
     def _queue(self) -> dict[str, dict[_Task, str]]:
@@ -148,8 +148,7 @@ class SlurmExecutor:
                 run_ids[name] = path.read_text().split() if path.exists() else []
             task = _Task(self._folder / name, array, int(index) if index.isdigit() else 0, id_)
             if run_ids[name] and (run_id := run_ids[name][task.index]) in pending:
-                waits = state == "PENDING" and reason != "None"
-                queue.setdefault(run_id, {})[task] = reason if waits else state
+                queue.setdefault(run_id, {})[task] = reason if state == "PENDING" else state
         return queue
 
     def _update(self, ticket: _Ticket, queued: dict[_Task, str]) -> None:
@@ -202,7 +201,7 @@ class SlurmExecutor:
             array = sent[0].job_id.partition("_")[0]
             for index, ticket in enumerate(part):
                 ticket.task = _Task(folder, array, index, sent[index].job_id)
-            self.say(f"submitted {len(part)} tasks as Slurm job {array}; logs in {folder}")
+            self.say(f"submitted {len(part)} task(s) as Slurm job {array}; logs in {folder}")
             after = [array]
 
     def _arrays(self) -> list[str]:

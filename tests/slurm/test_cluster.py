@@ -111,12 +111,12 @@ def test_a_sweep_that_is_left_rejoined_and_cut_off_equals_a_local_one(start, tmp
     arrays = sorted({task.partition("_")[0] for task in tasks}, key=int)
     assert (len(tasks), len(arrays)) == (3, 2)  # the cluster's MaxArraySize is 2
     logs = [twin.log.read_text() for twin in twins]
-    assert sorted("attached to 3 tasks" in log for log in logs) == [False, True]
+    assert sorted("attached to 3 task" in log for log in logs) == [False, True]
     assert all(f"scancel {' '.join(arrays)}\n" in log for log in logs)
 
     # A third attaches. Midway, one task is cancelled and one runs out of time.
     command = start(*options)
-    until(lambda: "attached to 3 tasks" in command.log.read_text(), command)
+    until(lambda: "attached to 3 task" in command.log.read_text(), command)
     until(lambda: len(list(tmp_path.glob("hold-*"))) == 2, command)
     assert queue() == tasks
     cancelled, late = queue("--states=RUNNING")
