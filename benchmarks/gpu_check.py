@@ -1,0 +1,217 @@
+"""Compare every measure and a short training on CUDA with the CPU: `make gpu-check`.
+
+The images are synthetic, so this needs no download. With `--device cpu` both sides are the CPU,
+which tests the script and nothing else.
+"""
+
+import argparse
+import copy
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from flatsharp import measures
+from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
+from flatsharp.study.worker import ENVIRONMENT, configure_torch
+from flatsharp.training import RunSpec, Task, Trainer, load_task, network, train
+from flatsharp.training.loop import State
+from flatsharp.training.streams import stream
+from flatsharp.training.tasks import Examples, as_inputs
+
+CPU = torch.device("cpu")
+EXAMPLES, CLASSES, SIDE = 32, 4, 16
+WIDTHS = {"resnet18": 8, "vgg19": 8, "vit": 32}
+AUGMENTATIONS: list[Augmentation] = [PadCrop(padding=2, fill=128, flip=True), ResizedCrop(SIDE)]
+OPTIONS: dict[str, dict[str, Any]] = {
+    "sam_sharpness": {"rho": 0.5, "draws": 3},  # at the default, rounding would be all that differs
+    "adaptive_sharpness": {"draws": 3},
+    "adaptive_sharpness_worst": {"steps": 2},
+    "hessian_top_eigenvalue": {"max_iterations": 4},
+    "hessian_trace": {"draws": 2},
+    "boundary_crossings": {"pairs": 16, "points": 8},
+}
+# Relative. Rounding that moves a ReLU across zero changes a derivative by far more than it changes
+# a value, and batch norm in training spreads it. A count may differ by an example near a boundary.
+VALUE, DERIVATIVE, STEP, COUNT = 1e-4, 1e-2, 5e-2, 0.1
+TOLERANCES = dict.fromkeys(["loss", "weight_norm", "fisher_rao", "relative_flatness"], VALUE)
+TOLERANCES["boundary_crossings"] = COUNT
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    difference: Callable[[], float]
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """A pattern for each class, under noise."""
+
+    name: str = "patterns"
+
+    def load(self) -> Task:
+        generator, labels = stream(0, self.name), torch.arange(EXAMPLES) % CLASSES
+        patterns = torch.randint(128, (CLASSES, 3, SIDE, SIDE), generator=generator)
+        noise = torch.randint(128, (EXAMPLES, 3, SIDE, SIDE), generator=generator)
+        examples = Examples((patterns[labels] + noise).to(torch.uint8), labels, self.name)
+        return Task(examples, examples, CLASSES, augmentation=AUGMENTATIONS[0])
+
+
+def spec_of(model: str) -> RunSpec:
+    data = cast(Any, Patterns())
+    return RunSpec(data, model, WIDTHS[model], epochs=2, batch_size=16, learning_rate=0.001)
+
+
+def relative(found: Any, expected: Any) -> float:
+    """‖found − expected‖/‖expected‖. It is NaN if either is not finite."""
+    found, expected = (torch.as_tensor(x, dtype=torch.float64).cpu() for x in (found, expected))
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def flat(state: State, names: Sequence[str]) -> Tensor:
+    return torch.cat([state[name].flatten().double() for name in names])
+
+
+def augmentation_checks(device: torch.device) -> Iterator[Check]:
+    stored = Patterns().load().train.inputs
+
+    def difference(augmentation: Augmentation) -> float:
+        draws = augmentation.draw(EXAMPLES, stream(0, "draws"))
+        return relative(
+            *(augmentation.apply(as_inputs(stored.to(d)), draws.to(d)) for d in (device, CPU))
+        )
+
+    for augmentation in AUGMENTATIONS:
+        yield Check(type(augmentation).__name__, partial(difference, augmentation), VALUE)
+
+
+def measure_checks(model: str, device: torch.device) -> Iterator[Check]:
+    """The same weights on both devices. The data stays on the CPU, as a user's loader leaves it."""
+    spec = spec_of(model).replace(epochs=15, learning_rate=0.01)
+    reference = network(spec, CPU)
+    reference.load_state_dict(train(spec, CPU).weights)
+    examples = load_task(spec.data).train
+    data = as_inputs(examples.inputs), examples.targets
+
+    def difference(take: Callable[[nn.Module], Any]) -> float:
+        return relative(take(copy.deepcopy(reference).to(device)), take(reference))
+
+    def measured(name: str, net: nn.Module) -> float:
+        return measures.measure(net, data, name, options=OPTIONS, progress=False)[name].value
+
+    def calibration(net: nn.Module) -> float:
+        home = next(net.parameters()).device
+        logits = measures.predict_logits(net, data)
+        return measures.expected_calibration_error(logits.to(home), examples.targets.to(home))
+
+    def despite_tf32(net: nn.Module) -> Tensor:
+        backends = torch.backends
+        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = True
+        try:
+            return measures.predict_logits(net, data)
+        finally:
+            backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+
+    takes: list[tuple[str, Callable[[nn.Module], Any], float]] = [
+        ("logits", lambda net: measures.predict_logits(net, data), VALUE),
+        ("logits when the caller allows TF32", despite_tf32, VALUE),
+        *((n, partial(measured, n), TOLERANCES.get(n, DERIVATIVE)) for n in measures.MEASURES),
+        ("ece", calibration, DERIVATIVE),
+        ("PGD", lambda net: measures.adversarial_accuracy(net, data, 8 / 255, steps=2), COUNT),
+        ("landscape", lambda net: measures.loss_landscape(net, data, 3, extent=0.2), VALUE),
+    ]
+    for name, take, tolerance in takes:
+        yield Check(f"{model} {name}", partial(difference, take), tolerance)
+
+
+def update(spec: RunSpec, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What training adds to the weights. The weights themselves would agree even without it."""
+    trainer = Trainer(spec, device)
+    trainer.criterion = lambda outputs, y: nn.functional.cross_entropy(outputs.to(dtype), y)
+    names = [name for name, _ in trainer.model.to(dtype).named_parameters()]
+    start = flat(trainer.model.state_dict(), names)
+    while trainer.step < trainer.steps:
+        for inputs, targets in trainer.batches():
+            # CUDA's float32 division by 255 can differ from the CPU's in the last bit.
+            trainer.advance((255 * inputs.to(dtype)).round() / 255, targets)
+    return flat(trainer.model.state_dict(), names) - start
+
+
+def training_checks(model: str, device: torch.device, compiled: bool) -> Iterator[Check]:
+    plain = spec_of(model)
+    full = plain.replace(rho=0.05, augment=True, weight_decay=5e-4)
+
+    def against_cpu(spec: RunSpec, dtype: torch.dtype) -> float:
+        return relative(update(spec, device, dtype), update(spec, CPU, dtype))
+
+    def resumed() -> float:
+        states: list[State] = []
+
+        def keep(trainer: Trainer) -> None:
+            states.append(trainer.state())
+
+        whole = train(full, device, between_steps=keep).weights
+        again = train(full, device, resume=states[0]).weights
+        return relative(flat(again, list(whole)), flat(whole, list(whole)))
+
+    def finite(spec: RunSpec) -> float:
+        return 0.0 if train(spec.replace(epochs=1), device).outcome == "finished" else math.nan
+
+    # In float32, two SAM steps can turn rounding alone into a difference of a quarter.
+    step = plain.replace(epochs=1, batch_size=EXAMPLES)
+    yield Check(f"{model} one step in float32", partial(against_cpu, step, torch.float32), STEP)
+    for spec in (plain, plain.replace(rho=0.05), plain.replace(augment=True), full):
+        difference = partial(against_cpu, spec, torch.float64)
+        yield Check(f"{model} {spec.condition} training in float64", difference, VALUE)
+    yield Check(f"{model} resumes to the same bits", resumed, 0)
+    half = full.replace(precision="bfloat16")
+    yield Check(f"{model} bfloat16 stays finite", partial(finite, half), 0)
+    if compiled:
+        yield Check(f"{model} compile stays finite", partial(finite, full.replace(compile=True)), 0)
+
+
+def passes(check: Check) -> bool:
+    """Run a check and print its line. One that raises fails, and the rest still run."""
+    try:
+        difference = check.difference()
+    except Exception as error:
+        print(f"FAIL {check.name}: {type(error).__name__}: {error}", flush=True)
+        return False
+    passed = difference <= check.tolerance
+    verdict = "ok  " if passed else "FAIL"
+    print(f"{verdict} {check.name:<56} {difference:7.1e} (limit {check.tolerance:g})", flush=True)
+    return passed
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--models", nargs="+", choices=list(WIDTHS), default=list(WIDTHS))
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    options = parser.parse_args(arguments)
+    os.environ.update(ENVIRONMENT)  # cuBLAS reads its part when it is first used
+    device = torch.device(options.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        print(f"No GPU: torch {torch.__version__} finds no CUDA device.", file=sys.stderr)
+        return 2
+    configure_torch()
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    print(f"Relative differences between {name} and the CPU, with torch {torch.__version__}")
+    results = [passes(check) for check in augmentation_checks(device)]
+    for model in options.models:
+        results += map(passes, measure_checks(model, device))
+        results += map(passes, training_checks(model, device, not options.no_compile))
+    print(f"{sum(results)} of {len(results)} checks passed on {name}")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
