@@ -1,5 +1,6 @@
 """Working on a user's model without changing it."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,6 +55,8 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             # Not `model.eval()`: an overridden `train` may merge weights, or keep dropout on.
             vars(module).update(
                 training=False,
+                _forward_hooks=OrderedDict(module._forward_hooks),  # a model may add hooks itself
+                _forward_pre_hooks=OrderedDict(module._forward_pre_hooks),
                 _parameters={name: copy_of(tensor) for name, tensor in module._parameters.items()},
                 _buffers={name: copy_of(tensor) for name, tensor in module._buffers.items()},
             )

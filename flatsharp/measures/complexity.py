@@ -20,8 +20,8 @@ def input_jacobian_norm(objective: Objective) -> Measurement:
             totals = logits.softmax(1).sum(0).unbind()
         require_input_gradient(logits)
         squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
-        for total in totals:
-            (row,) = gradients([total], [inputs], keep=True)
+        for label in objective.progress.range(len(totals)):
+            (row,) = gradients([totals[label]], [inputs], keep=True)
             squares += row.double().square().reshape(len(inputs), -1).sum(1)
         sums.append(squares.sqrt().sum())
     return Measurement(objective.mean(sums))

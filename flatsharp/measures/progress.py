@@ -19,8 +19,8 @@ class Progress:
         self._busy = False
 
     def range(self, total: int) -> Iterator[int]:
-        """Like `range(total)`. Of nested loops, only the outermost is shown."""
-        if self._busy:
+        """Like `range(total)`. Of nested loops, the outermost with several steps is shown."""
+        if self._busy or total == 1:
             yield from range(total)
             return
         self._busy, bar = True, None

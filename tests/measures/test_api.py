@@ -6,6 +6,8 @@ import importlib
 import math
 import pickle
 import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,14 @@ X, Y = torch.linspace(-1, 1, 40).view(10, 4), torch.arange(10) % 3
 def test_the_docstring_examples():
     for found in pkgutil.iter_modules(measures.__path__, "flatsharp.measures."):
         assert doctest.testmod(importlib.import_module(found.name)).failed == 0
+
+
+def test_the_manual_lists_every_measure_and_its_first_example_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "measures.md").read_text(encoding="utf-8")
+    for name, definition in MEASURES.items():
+        row = re.search(rf"^\| `{name}` \|.*", manual, re.MULTILINE)[0]
+        assert all(f"`{option}={value}`" in row for option, value in definition.defaults.items())
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
 
 
 def test_the_default_report(mlp, data):

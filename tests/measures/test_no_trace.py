@@ -67,6 +67,15 @@ def test_a_model_that_writes_to_its_weights_and_inputs(data):
     assert torch.equal(x, data[0])
 
 
+def test_a_hook_that_the_model_adds_as_it_runs_is_gone_afterwards(mlp, data):
+    def add_hook(model, _):
+        model[0].register_forward_hook(lambda *_: None)
+
+    mlp.register_forward_pre_hook(add_hook)
+    measure(mlp, data, "loss")
+    assert not mlp[0]._forward_hooks
+
+
 def test_a_graph_built_before_the_call_can_still_be_used(mlp, data):
     loss = mlp(data[0]).sum()
     measure(mlp, data)
