@@ -170,11 +170,13 @@ class PyHessian(pyhessian.hessian):
     ) -> None:
         super().__init__(copy.deepcopy(model), cross_entropy, dataloader=data, cuda=False)
         self.answer, self.last = answer, math.nan
+        self.estimates: list[float] = []
         torch.manual_seed(seed)
 
     def dataloader_hv_product(self, v: list[Tensor]) -> tuple[float, list[Tensor]]:
         with warnings.catch_warnings(action="ignore"):  # about its backward(create_graph=True)
             estimate, product = super().dataloader_hv_product(v)
+        self.estimates.append(estimate)
         if all(math.isclose(estimate, other, rel_tol=1e-3) for other in (self.last, self.answer)):
             raise StopIteration
         self.last = estimate
@@ -183,17 +185,20 @@ class PyHessian(pyhessian.hessian):
 
 def top_eigenvalue(model: nn.Module, data: Batches) -> Row:
     answer = take(model, data, TOP, seed=9, tolerance=1e-4).value
-    found = []
+    found, needed = [], []
 
     def ours(seed: int) -> None:
         found.append(take(model, data, TOP, seed).value)
 
     def theirs(seed: int) -> None:
+        power = PyHessian(model, data, seed, answer)
         with suppress(StopIteration):
-            PyHessian(model, data, seed, answer).eigenvalues(maxIter=100, tol=0)
+            power.eigenvalues(maxIter=100, tol=0)
+        right = [math.isclose(value, answer, rel_tol=1e-3) for value in power.estimates]
+        needed.append(([*right[:-1], True].index(True) + 1) / len(right))
 
     seconds = [timed(partial(ours, seed), partial(theirs, seed), rounds=1) for seed in range(2)]
-    return at_least(
+    row = at_least(
         f"`{TOP}` to 0.1%",
         "PyHessian, run until it stops within 0.1%",
         1.3,
@@ -201,6 +206,9 @@ def top_eigenvalue(model: nn.Module, data: Batches) -> Row:
         sum(pair[1] for pair in seconds),
         agree=all(math.isclose(value, answer, rel_tol=1e-3) for value in found),
     )
+    oracle = sum(share * pair[1] for share, pair in zip(needed, seconds, strict=True))
+    oracle /= sum(pair[0] for pair in seconds)
+    return replace(row, measured=f"{row.measured}; {oracle:.2f}× if it is told when it is right")
 
 
 def trace(model: nn.Module, data: Batches, draws: int = 10) -> Row:

@@ -15,7 +15,7 @@ class Row:
     baseline: str
     target: str
     measured: str
-    met: bool
+    met: bool | None  # None where it could not be measured
 
 
 def interleave(
@@ -41,5 +41,6 @@ def print_table(rows: Iterable[Row]) -> None:
     """Print a Markdown table, each row as soon as it is ready."""
     print("| work | baseline | target | measured | met |\n|---|---|---|---|---|", flush=True)
     for row in rows:
-        cells = row.work, row.baseline, row.target, row.measured, "yes" if row.met else "**no**"
+        met = {True: "yes", False: "**no**", None: "–"}[row.met]
+        cells = row.work, row.baseline, row.target, row.measured, met
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -52,7 +52,7 @@ def rows(size: int = SIZE, rounds: int = 2) -> Iterator[Row]:
     )
     for precision, target in TARGETS.items():
         work = f"six conditions, ResNet-18 of width {WIDTH}, {epochs} × {10 * per_class} images"
-        measured, met = "not measured: this processor has no bfloat16", False
+        measured, met = "not measured: this processor has no bfloat16", None
         if precision in precisions:
             side = 1 + precisions.index(precision)
             measured = f"{totals[0] / totals[side]:.2f}× with start-up"

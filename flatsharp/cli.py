@@ -31,13 +31,11 @@ def _reproduce(options: argparse.Namespace) -> None:
         raise ValueError("-p sets a parameter of one notebook; name it with --only")
     if options.jobs is not None and not 1 <= options.jobs <= MAX_JOBS:
         raise ValueError(f"--jobs must be from 1 to {MAX_JOBS}, not {options.jobs}")
-    parameters = dict(options.parameters)
-    if len(parameters) < len(options.parameters):
+    if len(dict(options.parameters)) < len(options.parameters):
         raise ValueError("a parameter is given twice with -p; give each once")
     from flatsharp.sections.reproduce import Options, reproduce
 
-    fields = {name: getattr(options, name) for name in Options.__dataclass_fields__}
-    reproduce(Options(**fields | {"parameters": parameters}))
+    reproduce(Options(**{name: getattr(options, name) for name in Options.__dataclass_fields__}))
 
 
 def _paper(options: argparse.Namespace) -> None:

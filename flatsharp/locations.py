@@ -8,7 +8,7 @@ SHIPPED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 
 
 def working_folder() -> Path:
-    """The current folder; but Jupyter starts a kernel in notebooks/, which stands for its parent."""
+    """The current folder, or its parent for a kernel that Jupyter started in notebooks/."""
     here = Path.cwd()
     in_notebooks = here.name == "notebooks" and (here.parent / "params").is_dir()
     return here.parent if in_notebooks else here

@@ -57,7 +57,7 @@ frames = study.gather(*[(study.conditions(study.pair_seeds(*p), *p), probes) for
 MEASURES = ["train_accuracy", "loss", "generalisation_gap", *RELIABILITY, *SHARPNESS]
 
 
-def corruption_set(runs):
+def corruption_set(runs: pd.DataFrame) -> str:
     """Which corruptions were averaged."""
     details = runs.get("corruption_accuracy_detail", runs.loss[:0]).dropna()
     if details.empty:
@@ -66,7 +66,7 @@ def corruption_set(runs):
     return f"Corruptions: {len({name for name, *_ in cells})} kinds at 5 severities ({source})."
 
 
-def by_corruption(runs):
+def by_corruption(runs: pd.DataFrame) -> pd.DataFrame:
     """One row for each run, corruption and severity."""
     measured = runs.dropna(subset="corruption_accuracy")
     rows = [
@@ -79,7 +79,7 @@ def by_corruption(runs):
     )
 
 
-def fit_check(runs):
+def fit_check(runs: pd.DataFrame) -> str:
     baseline = runs[runs.condition == "baseline"]
     fitted = int((baseline.train_accuracy == 1).sum())
     text = f"{fitted} of {len(baseline)} baseline runs classify their whole training set correctly."

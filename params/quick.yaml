@@ -18,6 +18,7 @@ datasets:
       vit: {width: 32, epochs: 30, batch_size: 50, learning_rate: 0.1}
 
 measures:
+  sam_sharpness: {draws: 32}
   corruption_accuracy: {examples: 200}
   hessian_top_eigenvalue: {examples: 100}
   hessian_trace: {examples: 100, draws: 8}

@@ -11,6 +11,8 @@ def try_channels_last(model: nn.Module, probe: Callable[[], Tensor]) -> None:
 
     Models that call `.view` on activations fail in channels-last, and are left as they are.
     """
+    if any(map(_crashes_in_channels_last, model.modules())):
+        return
     weights = [
         weight
         for module in model.modules()
@@ -30,3 +32,14 @@ def try_channels_last(model: nn.Module, probe: Callable[[], Tensor]) -> None:
     if not unchanged:
         for weight, data in zip(weights, before, strict=True):
             weight.data = data
+
+
+def _crashes_in_channels_last(module: nn.Module) -> bool:
+    """On the CPU, the backward pass of a strided 1 × 1 convolution corrupts the heap when it has
+    fewer channels than a vector register holds (seen in torch 2.14.1 on AVX2, under 8)."""
+    return (
+        isinstance(module, nn.Conv2d)
+        and module.kernel_size == (1, 1)
+        and module.stride != (1, 1)
+        and module.in_channels < 16 * module.groups
+    )

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 # Our name: torchvision's name, and the path of its last layer.
@@ -20,6 +19,7 @@ def torchvision_network(name: str, outputs: int) -> nn.Module:
 
 def load_pretrained(network: nn.Module, name: str, source: str) -> None:
     """Load all but the last layer, from torchvision (`"imagenet"`) or from a file of its keys."""
+    from safetensors.torch import load_file
     from torchvision.models import get_model_weights
 
     architecture, head = NETWORKS[name]

@@ -101,6 +101,18 @@ def paired_cells(
     ]
 
 
+def sam_pairs(
+    runs: pd.DataFrame, controls: pd.DataFrame
+) -> list[tuple[str, pd.DataFrame, pd.DataFrame]]:
+    """Each SAM condition of `runs` by name, with the same condition without SAM from `controls`."""
+    without = {"sam": "baseline", "augment_sam": "augment", "weight_decay_sam": "weight_decay"}
+    return [
+        (label(name), runs[runs.condition == name], controls[controls.condition == plain])
+        for name, plain in without.items()
+        if name in set(runs.condition)
+    ]
+
+
 def trend_cells(
     runs: pd.DataFrame, by: str, measures: Iterable[str], group: str | None = None
 ) -> list[Cell]:
@@ -110,7 +122,7 @@ def trend_cells(
 
 
 def decide(cells: Iterable[Cell]) -> pd.DataFrame:
-    """One claim's cells with their outcomes. All but trends are corrected by Benjamini–Yekutieli."""
+    """One claim's cells with their outcomes. Benjamini–Yekutieli corrects all but trends."""
     frame = pd.DataFrame(list(cells), columns=COLUMNS).astype({"p": float, "outcome": object})
     frame["p_adjusted"] = frame.p
     corrected = frame.p.notna() & ~frame.test.astype(str).str.startswith("Page")

@@ -59,13 +59,15 @@ def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> Non
 
 def legend(figure: Figure) -> None:
     """One legend above the panels."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if len(entries) > 1:
         options: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.3, "handlelength": 1.4}
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=7, **options)
+        figure.legend(
+            [*entries.values()], [*entries], loc="outside upper center", ncols=7, **options
+        )
 
 
 def plot_against(
@@ -73,7 +75,8 @@ def plot_against(
 ) -> Figure:
     """Each measure against the levels of a setting: a dot for a run, a line through the medians."""
     figure, all_axes = panels(len(measures))
-    levels = sorted(runs[x].unique())
+    numeric = pd.api.types.is_numeric_dtype(runs[x])
+    levels = sorted(runs[x].unique()) if numeric else list(runs[x].unique())
     groups = list(runs.groupby(series, sort=False)) if series else [("", runs)]
     for axes, measure in zip(all_axes, measures, strict=True):
         for index, (name, group) in enumerate(groups):
@@ -83,8 +86,8 @@ def plot_against(
             medians = group[measure].groupby(place).median()
             axes.plot(place, group[measure], ".", color=colour, alpha=0.35)
             axes.plot(medians, color=colour, marker=marker, markersize=3, label=label(name))
-        ticks = [f"{level:g}" for level in levels]
-        axes.set_xticks(range(len(levels)), ticks, rotation=45 if len("".join(ticks)) > 20 else 0)
+        ticks = [f"{level:g}" if numeric else level for level in levels]
+        axes.set_xticks(range(len(levels)), ticks, rotation=45 if len("".join(ticks)) > 21 else 0)
         axes.set_xlabel(label(x))
         measure_axis(axes, "y", measure, runs[measure])
     legend(figure)
@@ -106,9 +109,11 @@ def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 
     return figure
 
 
-def plot_scatter(runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str]) -> Figure:
+def plot_scatter(
+    runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str], height: float = 2.0
+) -> Figure:
     """Every run, coloured by condition: a column for each of `xs`, a row for each of `ys`."""
-    figure, all_axes = panels(len(xs) * len(ys), len(xs), sharex="col", sharey="row")
+    figure, all_axes = panels(len(xs) * len(ys), len(xs), height, sharex="col", sharey="row")
     for axes, (y, x) in zip(all_axes, [(y, x) for y in ys for x in xs], strict=True):
         for condition, group in runs.groupby("condition", sort=False):
             _scatter(axes, group[x], group[y], str(condition))

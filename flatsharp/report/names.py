@@ -1,5 +1,7 @@
 """How conditions, measures, models and data sets are named and coloured for a reader."""
 
+import re
+
 import pandas as pd
 
 SHARPNESS = ["fisher_rao", "sam_sharpness", "relative_flatness"]
@@ -30,6 +32,17 @@ LABELS = {
     "cifar100": "CIFAR-100",
     "tiny_imagenet": "Tiny ImageNet",
     "three_hump_camel": "Three-hump camel",
+    "mlp": "MLP",
+    "p": "p",
+    "id": "ID",
+    "dataset": "Data set",
+    "rho_sweep": "SAM's radius",
+    "relative_flatness": "Relative flatness",
+    "hessian_trace": "Hessian trace",
+    "adaptive_sharpness": "Adaptive (average)",
+    "gradient_norm": "Gradient norm",
+    "weight_norm": "Weight norm",
+    "test_accuracy": "Test accuracy",
     "rho": "SAM's ρ",
     "label_noise": "Random labels",
     "loss": "Training loss",
@@ -50,6 +63,10 @@ LABELS = {
 def label(name: object) -> str:
     """The reader's name for one of our identifiers, such as a column."""
     text = str(name)
+    if radius := re.fullmatch(r"adversarial_accuracy_(\d+)", text):
+        return f"PGD at {radius[1]}/255"
+    if radius := re.fullmatch(r"sam_sharpness_at_(.+)", text):
+        return f"ρ = {radius[1]}"
     return LABELS.get(text, text[:1].upper() + text[1:].replace("_", " "))
 
 

@@ -37,7 +37,7 @@ class _Part:
 
     order: int = 0
     files: dict[str, bytes] = field(default_factory=dict)
-    flow: list[str] = field(default_factory=list)  # what the manuscript's section inputs
+    places: dict[str, list[str]] = field(default_factory=dict)  # what each `\results` inputs
     cells: list[pd.DataFrame] = field(default_factory=list)
 
 
@@ -45,13 +45,17 @@ class Paper:
     """Shows each result in the notebook, and keeps it for the manuscript."""
 
     def __init__(self, folder: Path, notebook: str, scale: str, subsets: Mapping[str, int]) -> None:
-        self.folder, self._notebook, self._scale, self._subsets = folder, notebook, scale, subsets
+        self.folder, self._notebook, self.scale, self._subsets = folder, notebook, scale, subsets
         self._parts: dict[str, _Part] = {}
-        self._name, self._order = notebook, 0
+        self._name, self._order, self._place = notebook, 0, notebook
 
     def part(self, *words: str, order: int) -> None:
         """From here on, outputs belong to a part of the notebook that can be rerun by itself."""
         self._name, self._order = slug(self._notebook, *words), order
+
+    def place(self, name: str) -> None:
+        """From here on, outputs go to the manuscript's `\\results{name}`, not the notebook's."""
+        self._place = name
 
     @property
     def _part(self) -> _Part:
@@ -59,7 +63,7 @@ class Paper:
 
     def runs(self, *frames: pd.DataFrame) -> None:
         """Save the runs behind this section. Classifiers also get their rows in `runs.csv`."""
-        runs = pd.concat(frames, ignore_index=True)
+        runs = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
         runs = runs[[column for column in runs if not column.endswith("_detail")]]
         self.csv(
             f"results/{self._name}.csv", runs.groupby("run_id", sort=False).first().reset_index()
@@ -87,9 +91,9 @@ class Paper:
         display(Image(self._part.files[f"figures/{name}.png"]))
         _show(caption)
 
-    def text(self, name: str, text: str, in_section: bool = True) -> None:
-        """A computed paragraph. One that is not `in_section` is placed by `\\snippet{name}`."""
-        self._add(f"text/{name}.tex", f"{latex(text)}\n\n", in_section)
+    def text(self, name: str, text: str) -> None:
+        """A computed paragraph."""
+        self._add(f"text/{name}.tex", f"{latex(text)}\n\n")
         _show(text)
 
     def claim(self, claim: str, cells: Iterable[Cell]) -> pd.DataFrame:
@@ -110,7 +114,7 @@ class Paper:
                 if part.cells:
                     part.files[f"results/{name}.cells.csv"] = to_csv(pd.concat(part.cells))
                 manifest: dict[str, Any] = {"notebook": self._notebook, "order": part.order}
-                manifest |= {"flow": part.flow, "files": sorted(part.files)}
+                manifest |= {"places": part.places, "files": sorted(part.files)}
                 part.files[f"results/{name}.json"] = json.dumps(manifest, indent=1).encode() + b"\n"
                 for path, content in part.files.items():
                     write_atomically(self.folder / path, content)
@@ -121,10 +125,10 @@ class Paper:
             if len(runs := merged_runs(self.folder)):
                 write_atomically(self.folder / "runs.csv", to_csv(runs))
 
-    def _add(self, path: str, content: str, in_section: bool = True) -> None:
+    def _add(self, path: str, content: str) -> None:
         self._part.files[path] = content.encode()
-        if in_section and path not in self._part.flow:
-            self._part.flow.append(path)
+        if path not in (inputs := self._part.places.setdefault(self._place, [])):
+            inputs.append(path)
 
     def _caption(self, caption: str, measures: Iterable[object]) -> str:
         names = [str(name) for name in measures]
@@ -134,7 +138,7 @@ class Paper:
             if any(name.startswith(measure) for name in names)
         ]
         note = f" Subsets, in examples: {'; '.join(subsets)}." if subsets else ""
-        return f"{caption.strip()}{note} Scale: {self._scale}. Notebook: {self._notebook}."
+        return f"{caption.strip()}{note} Scale: {self.scale}. Notebook: {self._notebook}."
 
 
 def _show(text: str) -> None:

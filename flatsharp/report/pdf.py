@@ -33,9 +33,9 @@ def build_pdf(folder: Path) -> Path:
         for kind in ("tables", "figures", "text"):
             if (folder / kind).is_dir():
                 shutil.copytree(folder / kind, scratch / kind)
-        for part in parts.values():
-            with (scratch / f"section-{part['notebook']}.tex").open("a") as section:
-                section.writelines(f"\\input{{{path}}}\n" for path in part["flow"])
+        for place, paths in (item for part in parts.values() for item in part["places"].items()):
+            with (scratch / f"results-{place}.tex").open("a") as results:
+                results.writelines(f"\\input{{{path}}}\n" for path in paths)
         command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
         done = subprocess.run(
             [*command, "-halt-on-error", "paper.tex"],

@@ -34,8 +34,8 @@ def _saved(folder: Path, suffix: str) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def saved_runs(folder: Path, *notebooks: str) -> pd.DataFrame:
-    """The runs that these notebooks saved; no rows if none of them has run."""
-    frames = [runs for notebook, runs in _saved(folder, ".csv") if notebook in notebooks]
+    """The runs that these notebooks saved, or that any did; no rows if none has run."""
+    frames = [runs for name, runs in _saved(folder, ".csv") if name in notebooks or not notebooks]
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
 
 

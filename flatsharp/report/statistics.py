@@ -97,22 +97,27 @@ def trend_test(blocks: ArrayLike) -> Result:
 def partial_correlation_test(
     x: ArrayLike, y: ArrayLike, given: ArrayLike, blocks: ArrayLike
 ) -> Result:
-    """Spearman's correlation of x and y given a third variable, permuted within blocks."""
-    blocks = np.asarray(blocks)
-    name, n = "partial Spearman", len(np.unique(blocks))
-    if len(blocks) < 4:
+    """Spearman's correlation of x and y given a third variable, permuted within blocks.
+
+    What is permuted has the blocks' means removed as well. Otherwise a slope fitted across blocks
+    would leave both variables with a common term inside them, which passes for a link.
+    """
+    names, blocks = np.unique(np.asarray(blocks), return_inverse=True)
+    name, n = "partial Spearman", len(names)
+    if len(blocks) < n + 3:
         return Result(name, n)
-    design = np.column_stack([np.ones(len(blocks)), stats.rankdata(given)])
     ranks = np.column_stack([stats.rankdata(x), stats.rankdata(y)])
-    a, b = (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).T
-    scale = np.linalg.norm(a) * np.linalg.norm(b)
-    if scale < 1e-9:  # the third variable leaves nothing to explain
+
+    def residuals(intercepts: Array) -> Array:
+        design = np.column_stack([intercepts, stats.rankdata(given)])
+        return (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).T
+
+    a, b = residuals(np.eye(n)[blocks])
+    if min(a @ a, b @ b) < 1e-9:  # nothing is left to explain
         return Result(name, n)
     shuffled, rng = np.tile(a, (RESAMPLES, 1)), np.random.default_rng(0)
-    for block in np.unique(blocks):
+    for block in range(n):
         shuffled[:, blocks == block] = rng.permuted(shuffled[:, blocks == block], axis=1)
-    effect, null = float(a @ b / scale), shuffled @ b / scale
-    # What seeds share stays in every permutation, so the null need not be centred on zero.
-    above, below = ((np.sum(s * null >= s * effect - 1e-12) + 1) / (RESAMPLES + 1) for s in (1, -1))
-    p = min(1.0, 2 * float(min(above, below)))
-    return Result(name, n, effect, p=p, sign=1 if above < below else -1)
+    p = (np.sum(np.abs(shuffled @ b) >= abs(a @ b) - 1e-9) + 1) / (RESAMPLES + 1)
+    effect = float(np.corrcoef(residuals(np.ones(len(blocks))))[0, 1])
+    return Result(name, n, effect, p=float(p), sign=int(np.sign(a @ b)))

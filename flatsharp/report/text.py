@@ -29,6 +29,9 @@ _LATEX = {
     "↓": r"$\downarrow$",
 }
 _FORMULA_START = r"(?='*[=+\-@\t\r])"
+# pandas reads floats exactly by default from 3.1, and deprecates asking for it.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT_FLOATS = {} if _PANDAS >= (3, 1) else {"float_precision": "round_trip"}
 _TEXT_COLUMNS = ("run_id", "dataset", "group")
 
 
@@ -89,5 +92,5 @@ def read_csv(path: Path) -> pd.DataFrame:
         dtype=dict.fromkeys(_TEXT_COLUMNS, str),
         keep_default_na=False,
         na_values=[""],
-        float_precision="round_trip",
+        **_EXACT_FLOATS,
     ).map(unguard)

@@ -1,22 +1,33 @@
 """`--dry-run`: what would be trained, what the store has, and the time and disk to expect."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from flatsharp.data.catalogue import PUBLISHED
+from flatsharp.data.lookup import find_dataset
 from flatsharp.study.estimate import estimate
-from flatsharp.study.jobs import Job, merge, missing_jobs
+from flatsharp.study.jobs import Job, missing_jobs
 from flatsharp.study.local import default_workers
 from flatsharp.study.store import Store
+from flatsharp.training import default_device
+from flatsharp.training.tasks import DataSpec, Images, load_task
 
 
 def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | None) -> None:
+    """Downloads and writes nothing. Runs whose data is not at hand are listed, but not timed."""
     needed = [job for jobs in plans.values() for job in jobs]
-    costs = {job.spec: estimate(job, store) for job in missing_jobs(needed, store)}
+    problems = {data: why for data in {job.spec.data for job in needed} if (why := _problem(data))}
+    at_hand = [job for job in needed if job.spec.data not in problems]
+    costs = {
+        job.spec: estimate(job, store, default_device()) for job in missing_jobs(at_hand, store)
+    }
     rows, seen = [], set()
     for notebook, jobs in plans.items():
-        for spec in (job.spec for job in merge(jobs)):
-            stored, new = store.entry(spec.run_id).record() is not None, spec not in seen
+        for spec in dict.fromkeys(job.spec for job in jobs):
+            known, new = spec.data not in problems, spec not in seen
+            stored = known and store.entry(spec.run_id).record() is not None
             seen.add(spec)
             cost = costs.get(spec) if new else None
             rows.append(
@@ -28,12 +39,14 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
                     "stored": stored,
                     "listed above": not stored and not new,
                     "to train": not stored and new,
-                    "minutes": cost.seconds / 60 if cost else 0.0,
+                    "minutes": cost.seconds / 60 if cost else 0.0 if known else math.nan,
                 }
             )
     if rows:
-        table = pd.DataFrame(rows).groupby(["notebook", "data", "model"], sort=False).sum()
-        print(table.round(1).reset_index().to_string(index=False))
+        table = (
+            pd.DataFrame(rows).groupby(["notebook", "data", "model"], sort=False).sum(min_count=1)
+        )
+        print(table.round(1).reset_index().to_string(index=False, na_rep="?"))
     to_train = sum(bool(row["to train"]) for row in rows)
     workers = workers or default_workers()
     seconds = [cost.seconds for cost in costs.values()]
@@ -42,6 +55,22 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
     megabytes = sum(cost.bytes for cost in costs.values()) / 1e6
     print(
         f"\n{len(seen)} runs: {len(seen) - to_train} in the store, {to_train} to train; "
-        f"{len(costs)} to measure.\nRoughly {duration} on {workers} workers of this machine, "
+        f"{len(costs) + sum(spec.data in problems for spec in seen)} to measure.\n"
+        f"Roughly {duration} on {workers} workers of this machine, "
         f"and {megabytes:,.0f} MB more in {store.root}."
     )
+    if problems:
+        raise ValueError(
+            "the estimate leaves out some data. " + " ".join(sorted(problems.values()))
+        )
+
+
+def _problem(data: DataSpec) -> str | None:
+    downloadable = isinstance(data, Images) and data.name in PUBLISHED and data.folder is None
+    if downloadable and not find_dataset(data.name):
+        return f"{data.name} is not on disk: run `flatsharp fetch {data.name}`."
+    try:
+        load_task(data)
+    except ValueError as error:
+        return str(error)
+    return None

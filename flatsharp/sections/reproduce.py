@@ -2,9 +2,12 @@
 
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from flatsharp.errors import unknown
 from flatsharp.report.outputs import slug
@@ -19,6 +22,8 @@ from flatsharp.study.local import LocalExecutor
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.seeds import parse_seeds
 from flatsharp.study.study import Study
+from flatsharp.training import RunSpec
+from flatsharp.training.loop import initial_network
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Options:
     profile: str
     seeds: str | None
     only: str | None
-    parameters: dict[str, str]
+    parameters: list[tuple[str, str]]
     out: str | None
     store: str | None
     jobs: int | None
@@ -41,7 +46,7 @@ def reproduce(options: Options) -> None:
     if options.jobs:
         os.environ["FLATSHARP_JOBS"] = str(options.jobs)
     given: dict[str, Any] = {"profile": options.profile, "seeds": options.seeds, "out": options.out}
-    given |= options.parameters
+    given |= dict(options.parameters)
     profile = load_profile(given["profile"])
     seeds = None if given["seeds"] is None else parse_seeds(given["seeds"])
     study, folder = Study(profile, seeds), output_folder(profile, seeds, given["out"])
@@ -57,8 +62,10 @@ def reproduce(options: Options) -> None:
 
     (folder / "notebooks").mkdir(parents=True, exist_ok=True)
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
-    untrained = {j.spec.run_id for j in missing if not study.store.entry(j.spec.run_id).record()}
+    specs = {job.spec.run_id: job.spec for job in missing}
+    untrained = {key: spec for key, spec in specs.items() if not study.store.entry(key).record()}
     print(f"{profile.name}: {len(untrained)} runs to train, {len(missing)} to measure", flush=True)
+    _check_networks(untrained.values())
     if options.slurm:
         from flatsharp.study.slurm import SlurmExecutor
 
@@ -96,6 +103,12 @@ def _calls(study: Study, only: str | None, given: dict[str, Any]) -> list[Call]:
             pair = {"dataset": dataset, "model": model}
             calls.append(Call(path, slug(path.stem, dataset, model), given | pair))
     return calls
+
+
+def _check_networks(specs: Iterable[RunSpec]) -> None:
+    """Build each network once, so that a bad shape or missing weights fail now, not hours in."""
+    for spec in {(s.data, s.model, s.width, s.pretrained): s for s in specs}.values():
+        initial_network(spec, torch.device("cpu"))
 
 
 def _shown(folder: Path) -> Path:

@@ -12,13 +12,13 @@ from flatsharp.study.evaluate import ONE_PASS, VALUES_IN_A_BATCH
 from flatsharp.study.jobs import Job
 from flatsharp.study.probes import Probe, corruptions
 from flatsharp.study.store import Store
-from flatsharp.training import RunSpec, default_device, load_task, network
+from flatsharp.training import RunSpec, load_task, network
 from flatsharp.training.loop import LOSSES, batch_sizes
 from flatsharp.training.tasks import as_inputs
 
 # Costs in forward passes, and counts that cannot be known beforehand. They are rough.
 GRADIENT, HESSIAN_PRODUCT, LANCZOS_STEPS = 3.5, 8, 15
-SHARE_OF_EPOCHS_BEFORE_A_STOP = 0.3
+SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever is less
 SECONDS_AROUND_A_STEP = 2e-4
 MEASURE_BYTES = 4096
 LONG_STEP_SECONDS = 0.5
@@ -44,11 +44,11 @@ class _Timing:
     weights_bytes: int
 
 
-def estimate(job: Job, store: Store) -> Estimate:
+def estimate(job: Job, store: Store, device: torch.device) -> Estimate:
     spec = job.spec
     examples = len(load_task(spec.data).train.targets)
     shape = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
-    timing = _time(shape.replace(pretrained=spec.pretrained, precision=spec.precision))
+    timing = _time(shape.replace(pretrained=spec.pretrained, precision=spec.precision), device)
     shared = {probe.view: probe for probe in job.probes if probe.measure in ONE_PASS}
     probes = [*shared.values(), *(probe for probe in job.probes if probe.measure not in ONE_PASS)]
     measuring = timing.forward * sum(_forward_examples(spec, probe) for probe in probes)
@@ -57,9 +57,11 @@ def estimate(job: Job, store: Store) -> Estimate:
         return Estimate(0, measuring, size)
     steps = len(batch_sizes(examples, spec.batch_size))
     epoch = (examples * timing.step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)
+    epochs: float = spec.epochs
     if spec.stop_at_loss is not None:
-        epoch = (epoch + examples * timing.forward) * SHARE_OF_EPOCHS_BEFORE_A_STOP
-    return Estimate(spec.epochs * epoch, measuring, size + timing.weights_bytes)
+        epoch += examples * timing.forward
+        epochs = min(epochs * SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP)
+    return Estimate(epochs * epoch, measuring, size + timing.weights_bytes)
 
 
 def _forward_examples(spec: RunSpec, probe: Probe) -> float:
@@ -87,8 +89,8 @@ def _forward_examples(spec: RunSpec, probe: Probe) -> float:
 
 
 @cache
-def _time(spec: RunSpec) -> _Timing:
-    device, task = default_device(), load_task(spec.data)
+def _time(spec: RunSpec, device: torch.device) -> _Timing:
+    task = load_task(spec.data)
     model = network(spec, device)
 
     def step(count: int) -> None:

@@ -48,7 +48,7 @@ class Subject:
     def batch(self, stored: Tensor, targets: Tensor) -> Batches:
         size = max(1, VALUES_IN_A_BATCH[self.device.type] // stored[0].numel())
         return [
-            (as_inputs(x.to(self.device)), y.to(self.device))
+            (as_inputs(x).to(self.device), y.to(self.device))  # the same pixels on every device
             for x, y in zip(stored.split(size), targets.split(size), strict=True)
         ]
 
@@ -101,7 +101,8 @@ def evaluate(
     for view in dict.fromkeys(probe.view for probe in probes):
         subject = Subject(spec, model, view)
         mine = [probe for probe in probes if probe.view == view]
-        shared = [probe for probe in mine if probe.measure in ONE_PASS]
+        # A redrawn value must not depend on which other measures were still missing.
+        shared = [p for p in mine if p.measure in ONE_PASS and view.augmentation != "redrawn"]
         for group in filter(None, [shared, *([probe] for probe in mine if probe not in shared)]):
             yield from zip(group, _take(subject, group), strict=True)
 

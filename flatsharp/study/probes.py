@@ -99,7 +99,7 @@ class Probe:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"view": View(**fields["view"])})
+        return dataclasses.replace(cls(**fields), view=View(**fields["view"]))
 
 
 @lru_cache(maxsize=8)

@@ -17,6 +17,7 @@ from flatsharp.data import MAX_IMAGE_SIZE
 from flatsharp.errors import unknown
 from flatsharp.models import IMAGE_MODELS
 from flatsharp.models.pretrained import NETWORKS
+from flatsharp.models.vit import check_shape
 from flatsharp.study.probes import ALL_MEASURES
 from flatsharp.study.seeds import parse_seeds
 
@@ -120,6 +121,8 @@ class Dataset(Section):
     @model_validator(mode="after")
     def _buildable(self) -> Self:
         for name, network in self.models.items():
+            if name == "vit":
+                check_shape(network.width or 512, self.image_size or 32)
             if network.pretrained and name not in NETWORKS:
                 raise ValueError(f"{name} has no pretrained form; {' and '.join(NETWORKS)} do")
             if network.pretrained and network.width not in (None, 64):
@@ -243,7 +246,7 @@ class Profile(Section):
 
     @property
     def main(self) -> tuple[str, str]:
-        """The main table's pair: ResNet-18 on the first data set, or else that set's first model."""
+        """The main table's pair: ResNet-18 on the first data set, or that set's first model."""
         first, model = self.pairs[0]
         return first, "resnet18" if "resnet18" in self.datasets[first].models else model
 

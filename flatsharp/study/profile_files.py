@@ -43,7 +43,7 @@ def load_profile(name_or_file: str | Path) -> Profile:
         merged.pop("name", None)
         merged = _merge(merged, layer)
     try:
-        profile = Profile(**{"name": next(iter(layers)).stem} | merged)
+        profile = Profile.model_validate({"name": next(iter(layers)).stem} | merged)
     except ValidationError as error:
         raise ValueError(_explain(error.errors()[0], layers)) from None
     if "/" in profile.name or not profile.name.strip("."):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
+import torch
 from tqdm import tqdm
 
 from flatsharp.study.estimate import Estimate, estimate
@@ -20,7 +21,8 @@ class Progress:
     """One line for many jobs, each weighted by its estimated time."""
 
     def __init__(self, jobs: Sequence[Job], store: Store) -> None:
-        self._costs: dict[object, Estimate] = {job.spec: estimate(job, store) for job in jobs}
+        cpu = torch.device("cpu")  # only the ratios matter, and the GPUs are the workers'
+        self._costs: dict[object, Estimate] = {job.spec: estimate(job, store, cpu) for job in jobs}
         self._done: dict[object, float] = dict.fromkeys(self._costs, 0.0)
         self._finished = 0
         self._start = self._logged = time.monotonic()

@@ -11,6 +11,8 @@ from flatsharp.study.store import Store
 from flatsharp.training import Images, RunSpec, load_task
 from flatsharp.training.loop import batch_sizes
 
+_SETTINGS = ["run_id", "dataset", "condition", "batches", "outcome", *RunSpec.__dataclass_fields__]
+
 
 def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store) -> pd.DataFrame:
     """One row for each spec: its settings, its outcome and a column for each probe.
@@ -19,7 +21,7 @@ def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Stor
     `<column>_converged` and `<column>_detail` appear for the measures that have them.
     """
     rows = [_row(spec, probes, store) for spec in specs]
-    frame = pd.DataFrame(rows)
+    frame = pd.DataFrame(rows, columns=None if rows else _SETTINGS)
     columns = [probe.column for probe in probes]
     frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *columns])))
     frame = frame.astype(dict.fromkeys([*columns, "stop_at_loss"], float))
@@ -33,7 +35,7 @@ def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Stor
 
 
 def disagreement(specs: Sequence[RunSpec], predictions: Sequence[list[int] | None]) -> list[float]:
-    """Each run's mean share of test examples on which another seed of its spec predicts otherwise."""
+    """Each run's share of test examples that another seed predicts otherwise, averaged."""
     groups: dict[RunSpec, dict[int, np.ndarray]] = {}
     for spec, predicted in zip(specs, predictions, strict=True):
         if predicted is not None:

@@ -23,7 +23,7 @@ def parse_seeds(value: object) -> tuple[int, ...]:
     wrong = f"cannot read {value!r} as seeds; write them as 3, 0,1 or 0-9 (0 to {MAX_SEED})"
     if not all(isinstance(part, Integral | str) for part in parts):
         raise ValueError(wrong)
-    text = re.sub(r"\s*[-–]\s*", "-", " ".join(str(part).strip("[]() ") for part in parts))
+    text = re.sub(r"\s+[-–]\s+|–", "-", ",".join(str(part).strip("[]() ") for part in parts))
     seeds: list[int] = []
     for word in re.findall(r"[^\s,]+", text):
         match = _PART.fullmatch(word)
@@ -32,7 +32,7 @@ def parse_seeds(value: object) -> tuple[int, ...]:
         if len(seeds) + last - int(match[1]) >= MAX_SEEDS:
             raise ValueError(f"more than {MAX_SEEDS:,} seeds, which is the limit")
         seeds += range(int(match[1]), last + 1)
-    if not seeds or any(isinstance(part, Integral) and int(part) < 0 for part in parts):
+    if not seeds:
         raise ValueError(wrong)
     seed, count = Counter(seeds).most_common(1)[0]
     if count > 1:

@@ -33,6 +33,7 @@ def configure_torch() -> None:
     if torch.cuda.is_available():
         torch.backends.cudnn.allow_tf32 = False
         torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def main() -> None:

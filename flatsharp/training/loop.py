@@ -38,7 +38,7 @@ def default_device() -> torch.device:
 
 
 def network(spec: RunSpec, device: torch.device) -> nn.Module:
-    """The run's network at its seed's initial weights."""
+    """The run's architecture, at its seed's random weights."""
     task = load_task(spec.data)
     model = build_model(
         spec.model,
@@ -47,10 +47,18 @@ def network(spec: RunSpec, device: torch.device) -> nn.Module:
         image_size=task.train.inputs.shape[-1],
         outputs=task.outputs,
         seed=stream_seed(spec.seed, "weights"),
-        imagenet_statistics=task.imagenet_statistics,
+        imagenet_statistics=task.imagenet_statistics or spec.pretrained is not None,
         torchvision_shape=spec.pretrained is not None,
     )
     return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def initial_network(spec: RunSpec, device: torch.device) -> nn.Module:
+    """The network as training starts: pretrained, where the spec says so."""
+    model = network(spec, device)
+    if spec.pretrained:
+        load_pretrained(model.get_submodule("body"), spec.model, spec.pretrained)
+    return model
 
 
 def batch_sizes(examples: int, batch_size: int) -> list[int]:
@@ -69,9 +77,7 @@ class Trainer:
         self.inputs = self.task.train.inputs.to(device)
         self.targets = self.task.train.targets.to(device)
         self.augmentation = self.task.augmentation if spec.augment else None
-        self.model = network(spec, device)
-        if spec.pretrained:
-            load_pretrained(self.model.get_submodule("body"), spec.model, spec.pretrained)
+        self.model = initial_network(spec, device)
         self.forward = torch.compile(self.model) if spec.compile else self.model
         self.criterion = LOSSES[self.task.loss]
 
@@ -127,7 +133,7 @@ class Trainer:
 
         self.optimiser.param_groups[0]["lr"] = self.learning_rate()
         self.optimiser.zero_grad()
-        loss: Any = self.optimiser.step(closure)  # type: ignore[arg-type]
+        loss: Any = self.optimiser.step(closure)
         self.step += 1
         return loss
 

@@ -83,7 +83,7 @@ class RunSpec:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         data = dict(fields["data"])
-        return cls(**fields | {"data": _DATA_KINDS[data.pop("kind")](**data)})
+        return cls(**fields).replace(data=_DATA_KINDS[data.pop("kind")](**data))
 
 
 def changed_fields(instance: Any) -> dict[str, Any]:

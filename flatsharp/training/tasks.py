@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from flatsharp.data import ImageSet, load_images
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
+from flatsharp.data.split import ImageSet
 from flatsharp.toy import OBJECTIVES
 from flatsharp.training.streams import stream
 
@@ -56,6 +56,8 @@ class Images:
     require_full: bool = False
 
     def load(self) -> Task:
+        from flatsharp.data import load_images
+
         data = load_images(**vars(self))
         train, test = (Examples(s.images, s.labels, s.digest) for s in (data.train, data.test))
         augmentation: Augmentation = PadCrop(padding=4, fill=128, flip=True)

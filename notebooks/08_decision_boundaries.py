@@ -1,0 +1,79 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Decision boundaries
+#
+# Two classes lie on concentric circles. As the inner circle grows towards the outer one, the
+# boundary between them has less room. Do the minima get sharper (C10)?
+
+# %% tags=["parameters"]
+profile = "quick"  # a shipped profile's name, or a YAML file
+seeds = None  # such as "10,11"; None takes the profile's
+out = None  # the output folder; None is paper/<profile>
+
+# %%
+import torch
+
+from flatsharp.report import SHARPNESS, describe, plot_against, summarise, trend_cells
+from flatsharp.report.figures import panels
+from flatsharp.sections import open_section
+from flatsharp.training import Circles, RunSpec
+
+study, paper = open_section("decision_boundaries", profile, seeds, out)
+settings = study.profile.decision_boundaries
+
+# %%
+specs = [
+    RunSpec(
+        Circles(factor),
+        "mlp",
+        width=100,
+        epochs=settings.epochs,
+        batch_size=5,
+        learning_rate=0.01,
+        seed=seed,
+    )
+    for factor in sorted(settings.factors)
+    for seed in study.seeds(settings)
+]
+runs = study.results(specs, study.probes(*SHARPNESS))
+paper.runs(runs)
+
+# %%
+shown = [spec for spec in specs if spec.seed == specs[0].seed]
+line = torch.linspace(-1.25, 1.25, 151)
+plane = torch.stack(torch.meshgrid(line, line, indexing="xy"), dim=-1)
+figure, all_axes = panels(len(shown), columns=5, height=1.4, sharex=True, sharey=True)
+for axes, spec in zip(all_axes, shown, strict=True):
+    with torch.no_grad():
+        inner = study.model(spec)(plane).softmax(-1)[..., 1]
+    image = axes.imshow(
+        inner, cmap="PuOr", vmin=0, vmax=1, extent=(-1.25, 1.25) * 2, origin="lower", alpha=0.6
+    )
+    if inner.min() < 0.5 < inner.max():
+        axes.contour(line, line, inner, [0.5], colors="black", linewidths=0.6)
+    train = spec.task().train
+    for target, face in enumerate(("white", "black")):
+        axes.plot(
+            *train.inputs[train.targets == target].T, "o", ms=2.5, mfc=face, mec="black", mew=0.4
+        )
+    axes.set(title=f"factor {spec.data.factor:g}", xticks=[], yticks=[])
+figure.colorbar(image, ax=all_axes, shrink=0.7, label="p(inner)")
+caption = f"The training points and the learned boundary for seed {specs[0].seed}."
+paper.figure("decision_boundaries", figure, f"{caption} The factor is the inner circle's radius.")
+
+# %%
+caption = f"Sharpness as the classes move closer. {describe(runs)}."
+paper.figure("boundary_sharpness", plot_against(runs, "factor", SHARPNESS), caption)
+columns = ["train_accuracy", "test_accuracy", "loss", *SHARPNESS]
+paper.table("decision_boundaries", summarise(runs, "factor", columns), caption)
+cells = paper.claim("C10", trend_cells(runs, "factor", SHARPNESS))
+
+# %%
+paper.save()

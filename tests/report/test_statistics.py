@@ -1,0 +1,100 @@
+from itertools import combinations, permutations, product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from flatsharp.report.statistics import (
+    jackknife_test,
+    paired_test,
+    partial_correlation_test,
+    pseudo_values,
+    trend_test,
+)
+
+generators = st.integers(0, 9999).map(np.random.default_rng)
+
+
+@given(generators, st.integers(2, 9))
+def test_wilcoxon_is_the_enumeration_of_signs(rng, n):
+    a, b = rng.lognormal(0.5, size=n), rng.lognormal(size=n)
+    differences = np.log(a) - np.log(b)
+    ranks = stats.rankdata(np.abs(differences))
+    null = np.abs(np.array(list(product([-1, 1], repeat=n))) @ ranks)
+    result = paired_test(a, b, log=True)
+    assert result.p == pytest.approx(np.mean(null >= abs(np.sign(differences) @ ranks)))
+    assert result.effect == pytest.approx(differences.mean())
+    assert result.low <= result.effect <= result.high if n >= 5 else np.isnan(result.low)
+
+
+def test_degenerate_pairs():
+    assert paired_test([0.5] * 10, [0.5] * 10).p == 1
+    assert paired_test([2], [1]).p == 1
+    assert np.isnan(paired_test([], []).p)
+    assert paired_test([1, -1], [2, 2], log=True).test.endswith("difference")
+
+
+@given(generators, st.integers(3, 8))
+def test_pseudo_values_are_those_of_leaving_each_seed_out(rng, n):
+    predictions = rng.integers(3, size=(n, 40))
+
+    def mean_disagreement(rows):
+        return np.mean([a != b for a, b in combinations(rows, 2)])
+
+    others = [np.delete(predictions, i, axis=0) for i in range(n)]
+    own = [np.mean(row != rest) for row, rest in zip(predictions, others, strict=True)]
+    expected = [n * mean_disagreement(predictions) - (n - 1) * mean_disagreement(o) for o in others]
+    assert pseudo_values(own) == pytest.approx(expected)
+
+
+def test_the_jackknife_needs_three_seeds():
+    assert np.isnan(pseudo_values([0.1, 0.1])).all()
+    a, b = [0.1, 0.2, 0.15], [0.3, 0.35, 0.4]
+    assert jackknife_test(a, b).p == pytest.approx(stats.ttest_rel(a, b).pvalue)
+    assert jackknife_test(a, b).sign == -1
+
+
+@given(generators)
+def test_page_is_the_enumeration_of_orders_both_ways(rng):
+    table, order = rng.normal(size=(3, 4)), np.arange(1, 5)
+    one_seed = [order @ ranks for ranks in permutations(order)]
+    null = np.array([sum(parts) for parts in product(one_seed, repeat=3)])
+    found = stats.rankdata(table, axis=1).sum(0) @ order
+    result = trend_test(table)
+    assert result.p == pytest.approx(
+        min(1, 2 * min(np.mean(null >= found), np.mean(null <= found)))
+    )
+    assert result.effect == pytest.approx(np.mean([stats.spearmanr(r, order)[0] for r in table]))
+
+
+def test_a_flat_or_lone_seed_is_no_trend():
+    assert trend_test(np.ones((3, 5))).p == 1
+    assert np.isnan(trend_test([[1, 2, 3]]).p)
+
+
+def test_partial_correlation_removes_a_common_cause():
+    rng, blocks = np.random.default_rng(0), np.repeat(range(10), 6)
+    cause, own, other = rng.normal(size=(3, 60))
+    x, y = cause + own / 2, cause + other / 2
+    r = stats.spearmanr(np.column_stack([x, y, cause]))[0]
+    expected = (r[0, 1] - r[0, 2] * r[1, 2]) / np.sqrt((1 - r[0, 2] ** 2) * (1 - r[1, 2] ** 2))
+    result = partial_correlation_test(x, y, cause, blocks)
+    assert r[0, 1] > 0.6
+    assert result.effect == pytest.approx(expected)
+    assert result.p > 0.05
+    linked = partial_correlation_test(x, cause - own, cause, blocks)
+    assert (linked.p < 0.001, linked.sign) == (True, -1)
+
+
+def test_what_seeds_share_is_not_significant():
+    rng, blocks = np.random.default_rng(1), np.repeat(range(10), 6)
+    x, y, loss = (
+        blocks + rng.normal(size=60) / 9,
+        blocks + rng.normal(size=60) / 9,
+        rng.normal(size=60),
+    )
+    result = partial_correlation_test(x, y, loss, blocks)
+    assert result.effect > 0.9
+    assert result.p > 0.05

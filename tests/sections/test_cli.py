@@ -1,0 +1,78 @@
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from flatsharp.cli import main
+from flatsharp.report.text import read_csv
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ, FLATSHARP_STORE=""):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("reproduce --profile quik", "did you mean 'quick'"),
+        ("reproduce --only rho-sweep", "did you mean 'rho_sweep'"),
+        ("reproduce --only training -p modle vit", "did you mean 'model'"),
+        ("reproduce --only training -p model resnet19", "did you mean 'resnet18'"),
+        ("reproduce --only training -p model vit -p model vit", "twice"),
+        ("reproduce -p model vit", "--only"),
+        ("reproduce --seeds ten", "cannot read 'ten' as seeds"),
+        ("reproduce --jobs 0", "--jobs must be"),
+        ("reproduce --profile laptop --only training", "flatsharp fetch cifar10"),
+        ("paper", "no saved results"),
+        ("fetch cifar11", "did you mean 'cifar10'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(arguments, message, capsys, tmp_path):
+    assert main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dry_run_lists_and_writes_nothing(capsys, tmp_path):
+    assert main(["reproduce", "--profile", "smoke", "--only", "rho_sweep", "--dry-run"]) == 0
+    output = capsys.readouterr().out
+    assert "6 runs: 0 in the store, 6 to train" in output
+    assert all(word in output for word in ("minutes", "MB"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dry_run_without_the_data_still_lists(capsys):
+    assert main(["reproduce", "--profile", "paper", "--only", "training", "--dry-run"]) == 1
+    captured = capsys.readouterr()
+    assert "480 runs: 0 in the store, 480 to train" in captured.out
+    assert "flatsharp fetch tiny_imagenet" in captured.err
+
+
+def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, monkeypatch):
+    rng, name = np.random.default_rng(0), "=cats & dogs_#1 100%"
+    for split, kind, index in np.ndindex(2, 2, 3):
+        path = tmp_path / "my images" / ("train", "test")[split] / "ab"[kind] / f"{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(9 + index, 12, 3), dtype=np.uint8)).save(path)
+    (tmp_path / "mine.yaml").write_text(
+        "extends: smoke\ntraining: {conditions: [baseline, augment]}\ndatasets:\n  digits: null\n"
+        f"  '{name}': {{folder: my images, image_size: 8, models: {{ResNet18: {{width: 2}}}}}}\n"
+    )
+    command = ["reproduce", "--profile", "mine.yaml", "--seeds", "10,11", "--jobs", "1", "--only"]
+    assert main([*command, "training"]) == 0
+    out = tmp_path / "paper" / "mine-seeds-10-11"
+    runs = read_csv(out / "runs.csv")
+    assert (set(runs.dataset), set(runs.seed), len(runs)) == ({name}, {10, 11}, 4)
+    assert r"=cats \& dogs\_\#1 100\%" in next(out.glob("tables/training*.tex")).read_text()
+
+    monkeypatch.setenv("PATH", "")
+    assert main([*command, "findings"]) == 0
+    assert "install latexmk" in capsys.readouterr().out
+    assert len(read_csv(out / "claims.csv")) == 16
+    assert not (out / "paper.pdf").exists()

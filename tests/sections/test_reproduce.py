@@ -1,0 +1,138 @@
+"""The whole smoke study, run from a built wheel in an empty folder whose path has spaces."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import nbformat
+import pytest
+
+from flatsharp.measures import MEASURES
+from flatsharp.report.claims import CLAIMS
+from flatsharp.report.text import read_csv
+from flatsharp.sections.catalogue import notebooks
+
+PROJECT = Path(__file__).parents[2]
+SMOKE = ["reproduce", "--profile", "smoke", "--out", "my out"]
+
+
+def contents(folder, pattern="*"):
+    return {path: path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def smoke(command, tmp_path_factory):
+    install, folder = tmp_path_factory.mktemp("site packages"), tmp_path_factory.mktemp("my work")
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", "--directory", install]
+    subprocess.run(build, cwd=PROJECT, check=True, capture_output=True)
+    zipfile.ZipFile(next(install.glob("*.whl"))).extractall(install)
+
+    impostor = tmp_path_factory.mktemp("jupyter") / "kernels" / "python3" / "kernel.json"
+    impostor.parent.mkdir(parents=True)
+    impostor.write_text(json.dumps({"argv": ["false"], "display_name": "x", "language": "python"}))
+    environment = {
+        "PYTHONPATH": str(install),
+        "JUPYTER_PATH": str(impostor.parents[2]),
+        "FLATSHARP_STORE": "",
+    }
+
+    def run(*arguments):
+        started = command(folder, [*SMOKE, *arguments], environment)
+        assert started.finish() == 0, started.output
+        return started.output
+
+    installed = contents(install)
+    return SimpleNamespace(
+        output=run(),
+        run=run,
+        out=folder / "my out",
+        store=folder / "runs",
+        install=install,
+        installed=installed,
+    )
+
+
+def test_the_wheel_ran_and_wrote_nothing_inside_itself(smoke):
+    after = contents(smoke.install)
+    assert any(path.suffix == ".pyc" for path in after) or sys.dont_write_bytecode
+    assert {p: c for p, c in after.items() if p.suffix != ".pyc"} == smoke.installed
+
+
+def test_every_notebook_ran_with_its_plots_inline(smoke):
+    assert len(notebooks()) == 12
+    for source in notebooks().values():
+        copies = sorted((smoke.out / "notebooks").glob(f"{source.stem}*.ipynb"))
+        cells = [c for c in nbformat.read(copies[0], 4).cells if c.cell_type == "code"]
+        outputs = [output for cell in cells for output in cell.outputs]
+        assert all(cell.execution_count for cell in cells)
+        assert [output for output in outputs if output.get("name") == "stderr"] == []
+        drawn = any("image/png" in output.get("data", {}) for output in outputs)
+        assert drawn == ("paper.figure(" in source.read_text())
+        for path in copies:
+            assert path.stat().st_size < 2e6
+            assert not any(str(p) in path.read_text() for p in (smoke.out.parents[1], sys.prefix))
+
+
+def test_progress_reaches_the_terminal(smoke):
+    assert "runs 100%" in smoke.output
+    assert "left" in smoke.output
+
+
+def test_runs_csv(smoke):
+    runs = read_csv(smoke.out / "runs.csv")
+    assert runs.run_id.is_unique
+    assert list(runs.columns[:5]) == ["run_id", "dataset", "model", "condition", "seed"]
+    assert set(runs.dataset) == {"digits", "circles"}
+    main = runs[runs.notebooks.str.contains("training") & (runs.model == "resnet18")]
+    reliability = ["train_accuracy", "test_accuracy", "generalisation_gap", "ece", "disagreement"]
+    others = ["corruption_accuracy", "adversarial_accuracy_8", "relative_flatness_summed"]
+    assert len(main) == 12
+    assert main[[*MEASURES, *reliability, *others]].notna().all(axis=None)
+
+
+def test_every_claim_has_cells_and_a_verdict(smoke):
+    claims = read_csv(smoke.out / "claims.csv")
+    assert list(claims.id) == list(CLAIMS)
+    assert set(claims.verdict) <= {"supported", "contradicted", "mixed", "inconclusive"}
+    assert (claims.cells > 0).all()
+    assert claims.cells.sum() == len(read_csv(smoke.out / "tables" / "claim_cells.csv"))
+
+
+def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
+    tables = list((smoke.out / "tables").glob("*.tex"))
+    assert len(tables) > 25
+    for path in tables:
+        assert path.with_suffix(".csv").exists()
+        assert "smoke profile" in path.read_text()
+        assert "nan" not in path.read_text().lower().split()
+
+
+@pytest.mark.skipif(
+    not (shutil.which("latexmk") and shutil.which("pdftotext")), reason="needs LaTeX and pdftotext"
+)
+def test_the_pdf_rebuilds_from_the_saved_results_alone(smoke, command, tmp_path):
+    copy = shutil.copytree(smoke.out, tmp_path / "paper" / "smoke")
+    (copy / "paper.pdf").unlink()
+    assert command(tmp_path, ["paper", "--profile", "smoke"]).finish() == 0
+    first, second = (
+        subprocess.check_output(["pdftotext", folder / "paper.pdf", "-"], text=True)
+        for folder in (smoke.out, copy)
+    )
+    assert first == second
+    assert first.count("Verdict.") == len(CLAIMS)
+    assert "Not run for this report" not in first
+    assert "??" not in first
+
+
+def test_a_second_call_trains_nothing_and_keeps_the_other_outputs(smoke):
+    plan = smoke.run("--dry-run")
+    assert "0 to train; 0 to measure" in plan
+    store, tables = contents(smoke.store), contents(smoke.out, "*.csv")
+    output = smoke.run("--only", "training", "-p", "dataset", "digits", "-p", "model", "ViT")
+    assert "0 runs to train, 0 to measure" in output
+    assert contents(smoke.store) == store
+    assert contents(smoke.out, "*.csv") == tables

@@ -1,0 +1,120 @@
+"""The study's probes, against plain computations on the stored network."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import flatsharp
+from flatsharp.data import corruption_set, load_images
+from flatsharp.study.evaluate import evaluate
+from flatsharp.study.jobs import Job, perform, stored_model
+from flatsharp.study.probes import Probe, View
+from flatsharp.study.results import disagreement, results_frame
+from flatsharp.study.store import Store
+from flatsharp.training import Circles, Images, RunSpec
+
+DATA = load_images("digits", train_per_class=6, test_per_class=4)
+SPEC = RunSpec(Images("digits", None, 6, 4), "resnet18", 4, 15, 20, 0.03, label_noise=0.3)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return Store(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="module")
+def model(store):
+    perform(Job(SPEC), store, 60)
+    return stored_model(SPEC, store.entry(SPEC.run_id), torch.device("cpu"))
+
+
+def take(model, measure, options=None, **view):
+    ((_, result),) = evaluate(SPEC, model, [Probe(measure, measure, View(**view), options or {})])
+    return result
+
+
+@torch.no_grad()
+def logits(model, split):
+    return model(split.images / 255)
+
+
+def accuracy(model, split, labels=None):
+    return float(
+        (logits(model, split).argmax(1) == (split.labels if labels is None else labels))
+        .double()
+        .mean()
+    )
+
+
+def test_a_row_of_results(store, model):
+    probes = [
+        Probe("accuracy", "train_accuracy"),
+        Probe("accuracy", "test_accuracy", View("test")),
+        Probe("ece", "ece", View("test")),
+        Probe("relative_flatness", "relative_flatness"),
+    ]
+    perform(Job(SPEC, tuple(probes)), store, 60)
+    row = results_frame([SPEC], [*probes, Probe("loss", "loss", skip=True)], store).iloc[0]
+    train, test = accuracy(model, DATA.train, SPEC.task().train.targets), accuracy(model, DATA.test)
+    assert (row.train_accuracy, row.test_accuracy) == pytest.approx((train, test))
+    assert row.generalisation_gap == pytest.approx(100 * (train - test))
+    expected = flatsharp.expected_calibration_error(logits(model, DATA.test), DATA.test.labels)
+    assert row.ece == pytest.approx(expected, rel=1e-4)
+    assert row.relative_flatness_summed == 3 * row.relative_flatness
+    assert np.isnan(row.loss)
+
+
+def test_labels_and_subsets(model):
+    z, subset = logits(model, DATA.train), DATA.train.subset(2)
+    expected = [
+        cross_entropy(z, SPEC.task().train.targets),
+        cross_entropy(z, DATA.train.labels),
+        cross_entropy(logits(model, subset), subset.labels),
+    ]
+    views = [{}, {"labels": "true"}, {"labels": "true", "examples": 20}]
+    assert [take(model, "loss", **view)["value"] for view in views] == pytest.approx(
+        [loss.item() for loss in expected], rel=1e-4
+    )
+
+
+def test_corruption_accuracy_is_the_mean_in_per_cent(model):
+    expected = [100 * accuracy(model, split) for *_, split in corruption_set(DATA)]
+    result = take(model, "corruption_accuracy", split="test")
+    assert [cell[2] for cell in result["detail"]["cells"]] == pytest.approx(expected)
+    assert result["value"] == pytest.approx(np.mean(expected))
+
+
+def test_redrawing_swamps_sam_sharpness_and_freezing_does_not(model):
+    frozen, redrawn = (
+        [take(model, "sam_sharpness", {"draws": 10}, augmentation=way)["value"] for _ in range(2)]
+        for way in ("frozen", "redrawn")
+    )
+    assert frozen[0] == frozen[1]
+    assert redrawn[0] == redrawn[1] > 50 * frozen[0]
+    assert take(model, "loss", augmentation="frozen")["value"] > take(model, "loss")["value"]
+
+
+def test_scaling_the_logits_to_a_loss(model):
+    loss = take(model, "loss")["value"]
+    assert take(model, "loss", match_loss=2.0)["value"] == pytest.approx(2.0, rel=1e-4)
+    assert take(model, "fisher_rao", match_loss=1e-9)["value"] is None
+    assert take(model, "loss", rescale=10)["value"] == pytest.approx(loss, rel=1e-4)
+    assert take(model, "loss")["value"] == loss
+
+
+def test_disagreement_is_the_mean_over_the_other_seeds():
+    specs = [*(SPEC.replace(seed=seed) for seed in range(4)), SPEC.replace(rho=0.1)]
+    predictions = [[0, 0, 0, 0], [0, 0, 0, 1], [1, 1, 0, 1], None, [1, 1, 1, 1]]
+    np.testing.assert_equal(disagreement(specs, predictions), [0.5, 0.375, 0.625, np.nan, np.nan])
+
+
+def test_a_diverged_run_keeps_its_row(store):
+    sound = RunSpec(Circles(0.5), "mlp", width=8, epochs=5, batch_size=10, learning_rate=0.1)
+    specs, probes = [sound, sound.replace(learning_rate=1e30)], [Probe("loss", "loss")]
+    for spec in specs:
+        perform(Job(spec, tuple(probes)), store, 60)
+        assert Job(spec, tuple(probes)).missing(store) is None
+    frame = results_frame(specs, probes, store)
+    assert list(frame.outcome) == ["finished", "diverged"]
+    assert list(frame.loss.isna()) == [False, True]
