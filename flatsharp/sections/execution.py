@@ -30,7 +30,7 @@ class OwnKernel(AsyncKernelManager):
 
     @property
     def kernel_spec(self) -> KernelSpec:
-        launch = ["-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+        launch = ["-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=CRITICAL"]
         return KernelSpec(argv=[sys.executable, *launch], language="python")
 
 
@@ -51,6 +51,7 @@ def execute(call: Call, folder: Path) -> None:
                 language="python",
                 progress_bar=False,
                 kernel_manager_class=OwnKernel,
+                shutdown_kernel="immediate",
             )
             _check_finished(nbformat.read(result, 4))
         except BaseException as error:

@@ -60,12 +60,12 @@ def reproduce(options: Options) -> None:
         print_plan(plans, study.store, options.jobs)
         return
 
-    (folder / "notebooks").mkdir(parents=True, exist_ok=True)
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
     specs = {job.spec.run_id: job.spec for job in missing}
     untrained = {key: spec for key, spec in specs.items() if not study.store.entry(key).record()}
     print(f"{profile.name}: {len(untrained)} runs to train, {len(missing)} to measure", flush=True)
     _check_networks(untrained.values())
+    (folder / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, and not hours in
     if options.slurm:
         from flatsharp.study.slurm import SlurmExecutor
 

@@ -78,4 +78,5 @@ def _terminal() -> TextIO:
     if "ipykernel" in sys.modules:
         with suppress(OSError):
             return os.fdopen(sys.stderr.fileno(), "w", closefd=False)
+        return sys.__stderr__ or sys.stderr  # this kernel leaves the descriptor alone
     return sys.stderr

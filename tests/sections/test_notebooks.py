@@ -64,7 +64,7 @@ def test_parameters_are_plain_values_and_reach_every_run(name):
 )
 def test_a_failed_notebook_is_kept_beside_the_last_good_one(tmp_path, line, cause):
     source, good = tmp_path / "broken.py", tmp_path / "broken.ipynb"
-    source.write_text(f"# %%\nprint('got here')\n# %%\n{line}\n# %%\nimport time; time.sleep(60)\n")
+    source.write_text(f"# %%\nprint('got here')\n# %%\n{line}\n# %%\nimport time; time.sleep(1)\n")
     good.write_text("earlier")
     with pytest.raises(NotebookError, match=rf"({cause}).*broken\.failed\.ipynb"):
         execute(Call(source, "broken"), tmp_path)
