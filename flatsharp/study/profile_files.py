@@ -68,7 +68,7 @@ def _read(path: Path) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a profile")
     try:
-        root = yaml.compose(_decode(content), yaml.SafeLoader)
+        root = yaml.compose(_decode(content).replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""

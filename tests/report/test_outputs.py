@@ -104,5 +104,6 @@ def test_without_latex_the_error_says_how_to_get_it(tmp_path, monkeypatch):
 
 
 def test_the_report_imports_no_torch():
-    code = "import sys, flatsharp.cli, flatsharp.report.outputs, flatsharp.report.pdf; print('torch' in sys.modules)"
+    code = "import sys, flatsharp.cli, flatsharp.report.outputs, flatsharp.report.pdf"
+    code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

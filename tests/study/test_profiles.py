@@ -39,6 +39,7 @@ def load(tmp_path):
         CLEAN.replace("\n", "  \n\n"),
         f"---\n{CLEAN}...\n",
         CLEAN.replace("0.0005", "5e-4"),
+        CLEAN.replace(": ", ":\N{NO-BREAK SPACE}"),
         CLEAN.replace("0.0005", "'5E-4'"),
         CLEAN.replace("epochs: 10", "epochs: 010"),
         CLEAN.replace("epochs: 10", "epochs: 1e1"),

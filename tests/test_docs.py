@@ -1,0 +1,45 @@
+"""The manual's examples run, and its lists are the code's."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from flatsharp.study import profile
+from flatsharp.study.profile_files import load_profile
+
+PROJECT = Path(__file__).parents[1]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_readmes_example(capsys):
+    (example,) = blocks(PAGES[0], "python")
+    exec(example, {})
+    assert "relative_flatness" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", [b for p in PAGES for b in blocks(p, "yaml") if "extends" in b])
+def test_example_profiles_load(example, tmp_path):
+    (tmp_path / "example.yaml").write_text(example)
+    assert load_profile(tmp_path / "example.yaml").pairs
+
+
+def test_every_profile_key_is_described():
+    text = "".join(
+        (PROJECT / "docs" / f"{n}.md").read_text() for n in ("profiles", "clusters", "measures")
+    )
+    sections = [
+        v for v in vars(profile).values() if isinstance(v, type) and issubclass(v, profile.Section)
+    ]
+    keys = {key for section in sections for key in section.model_fields}
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`.=]", text)} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
