@@ -35,6 +35,7 @@ from flatsharp.training.tasks import TOY_EXTENT
 
 study, paper = open_section("toy_objectives", profile, seeds, out)
 settings = study.profile.toy_objectives
+paper.subsets.clear()  # only images are ever subsampled
 
 # %% [markdown]
 # The seven differ in output scale by orders of magnitude, and scale alone changes both loss and
@@ -162,6 +163,11 @@ for standardised, arm in {False: "raw", True: "standardised"}.items():
     caption = (
         f"MLPs fitted to {settings.points:,} {arm} targets, in order of the function's curvature."
     )
+    if not standardised and (
+        easy := [label(n) for n in sigma if sigma[n] ** 2 < max(targets[False])]
+    ):
+        caption += f" The target loss is above the variance of {', '.join(easy)}: a constant would"
+        caption += " meet it, so those stopped runs are at no minimum."
     paper.table(
         f"toy_fits_{arm}", summarise(runs, ["measured", "objective", "curvature"], columns), caption
     )

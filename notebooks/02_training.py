@@ -81,6 +81,8 @@ def by_corruption(runs: pd.DataFrame) -> pd.DataFrame:
 
 def fit_check(runs: pd.DataFrame) -> str:
     baseline = runs[runs.condition == "baseline"]
+    if baseline.empty:
+        return ""
     fitted = int((baseline.train_accuracy == 1).sum())
     text = f"{fitted} of {len(baseline)} baseline runs classify their whole training set correctly."
     return (
@@ -108,4 +110,4 @@ for pair, runs in zip(pairs, frames, strict=True):
         paper.claim("C4", better)
 
 # %%
-paper.save()
+paper.save(parts=study.profile.pairs)

@@ -21,7 +21,8 @@ out = None  # the output folder; None is paper/<profile>
 # %%
 from itertools import product
 
-from flatsharp.report import RELIABILITY, SHARPNESS, describe, plot_scatter, summarise
+from flatsharp.report import RELIABILITY, SHARPNESS, describe, paired_cells, plot_scatter, summarise
+from flatsharp.report.claims import decide
 from flatsharp.sections import open_section
 
 study, paper = open_section("hyperparameter_grid", profile, seeds, out)
@@ -52,7 +53,12 @@ paper.figure("figure1", figure, f"{caption} (the paper's Figure 1). {describe(fi
 # %%
 for model, group in runs.groupby("model", sort=False):
     columns = ["train_accuracy", "generalisation_gap", *RELIABILITY, *SHARPNESS]
-    table = summarise(group, ["batch_size", "learning_rate", "condition"], columns)
+    marks = decide(
+        cell | {"group": f"{batch_size}, {rate:g}, {cell['group']}"}
+        for (batch_size, rate), setting in group.groupby(["batch_size", "learning_rate"])
+        for cell in paired_cells(setting, [*RELIABILITY, *SHARPNESS])
+    )
+    table = summarise(group, ["batch_size", "learning_rate", "condition"], columns, marks)
     paper.table(f"grid_{model}", table, f"The grid of batch sizes and rates. {describe(group)}.")
 
 # %%

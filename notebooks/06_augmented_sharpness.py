@@ -25,6 +25,7 @@ out = None  # the output folder; None is paper/<profile>
 import pandas as pd
 
 from flatsharp.report import SHARPNESS, describe, paired_cells, plot_against, summarise
+from flatsharp.report.claims import decide
 from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 
@@ -57,25 +58,23 @@ runs = pd.concat(
     [baselines.assign(measured_on="standard"), long_form(augmented, MEASURES, "measured_on", ways)]
 )
 for model, group in runs.groupby("model", sort=False):
+    cells = [
+        cell
+        for way in ("standard", "frozen")
+        for cell in paired_cells(
+            group[(group.measured_on == way) | ~group.augment], SHARPNESS, f", {way}"
+        )
+    ]
     caption = f"Sharpness by the data it is measured on. {describe(group)}."
+    table = summarise(group, ["condition", "measured_on"], MEASURES, decide(cells))
+    paper.table(f"augmented_{model}", table, caption)
     if model == main[1]:
         paper.figure(
             "augmented_sharpness",
             plot_against(group, "measured_on", SHARPNESS, "condition"),
             caption,
         )
-    paper.table(
-        f"augmented_{model}", summarise(group, ["measured_on", "condition"], MEASURES), caption
-    )
-
-# %%
-runs = runs[runs.model == main[1]]
-cells = [
-    cell
-    for way in ("standard", "frozen")
-    for cell in paired_cells(runs[(runs.measured_on == way) | ~runs.augment], SHARPNESS, f", {way}")
-]
-cells = paper.claim("C7", cells)
+        paper.claim("C7", cells)
 
 # %%
 paper.save()

@@ -93,10 +93,16 @@ def draw(group: pd.DataFrame, surfaces: bool) -> Figure:
 
 # %%
 key = "FR is the Fisher-Rao norm, SAM is SAM sharpness, and RF is relative flatness."
-subset = f" The loss is of about {n:,} training examples." if (n := landscape.view.examples) else ""
+subset = (
+    f" The loss is of at most {n:,} training examples." if (n := landscape.view.examples) else ""
+)
 for pair, group in views.groupby(["dataset", "model"], sort=False):
     caption = f"{len(line)} × {len(line)} points, seed {group.seed.iloc[0]}. {describe(group)}."
     caption += f"{subset} {key}"
+    lost = standard[(standard.dataset == pair[0]) & (standard.model == pair[1])].query(
+        "outcome == 'diverged'"
+    )
+    caption += f" Diverged: {', '.join(lost.condition.map(label))}." * (len(lost) > 0)
     paper.figure(
         slug("contours", *pair), draw(group, surfaces=False), f"Loss contours on {caption}"
     )

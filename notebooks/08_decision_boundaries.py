@@ -27,6 +27,7 @@ from flatsharp.training import Circles, RunSpec
 
 study, paper = open_section("decision_boundaries", profile, seeds, out)
 settings = study.profile.decision_boundaries
+paper.subsets.clear()  # only images are ever subsampled
 
 # %%
 specs = [

@@ -79,16 +79,22 @@ paper.runs(runs, stopped, with_sam, doubled)
 # %%
 def shortfall(frame: pd.DataFrame, missed: pd.Series) -> str:
     """Name the runs that could not reach the common loss."""
-    groups = frame[missed].groupby("condition", sort=False).seed
+    groups = frame[missed & (frame.outcome != "diverged")].groupby("condition", sort=False).seed
     names = [
         f"{label(condition)} (seed {', '.join(map(str, group))})" for condition, group in groups
     ]
-    return f"These could not reach it: {'; '.join(names)}." if names else "Every run reached it."
+    return (
+        f"These could not reach it: {'; '.join(names)}."
+        if names
+        else "Every run that did not diverge reached it."
+    )
 
 
 scaled = long_form(runs, ["logit_scale", "loss", *SHARPNESS], "levelled_by", {"scaled": "scaling"})
 missed = scaled.logit_scale.isna()
-scaled = scaled.assign(outcome=scaled.outcome.mask(missed, "missed_target"))
+scaled = scaled.assign(
+    outcome=scaled.outcome.mask(missed & (scaled.outcome == "finished"), "missed_target")
+)
 cells = paired_cells(stopped[stopped.outcome == "finished"], SHARPNESS, ", stopped")
 cells += paired_cells(scaled, SHARPNESS, ", scaled")
 decided = decide(cells)
@@ -219,9 +225,7 @@ names = {"group": "complexity", "effect": "correlation", "n": "seeds", "p_adjust
 table = table.rename(columns=names)[
     ["complexity", "measure", "seeds", "correlation", "corrected_p"]
 ]
-caption = (
-    "Spearman's correlation of sharpness with complexity, given log loss; permuted within seeds."
-)
+caption = "Spearman's correlation of sharpness with complexity, given log loss, within seeds."
 paper.table("complexity_correlations", table, caption)
 cells = paper.claim("C16", given_loss("boundary_crossings"))
 

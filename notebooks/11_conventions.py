@@ -109,7 +109,10 @@ largest = known.loc[np.log(known.ratio).abs().groupby(known.convention, sort=Fal
 changes = [
     f"{row.convention}: {label(row.measure)} × {number(row.ratio)}" for row in largest.itertuples()
 ]
-paper.text("conventions", f"The largest change that each convention makes. {'. '.join(changes)}.")
+if changes:
+    paper.text(
+        "conventions", f"The largest change that each convention makes. {'. '.join(changes)}."
+    )
 
 # %%
 paper.save()

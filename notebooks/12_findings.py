@@ -27,11 +27,12 @@ from flatsharp.locations import SHIPPED
 from flatsharp.report import RELIABILITY, SHARPNESS, label, paired_cells
 from flatsharp.report.claims import CLAIMS, exact_cell, sentence, verdict
 from flatsharp.report.names import value_label
-from flatsharp.report.saved import saved_cells, saved_runs
+from flatsharp.report.saved import manifests, saved_cells, saved_runs
 from flatsharp.report.tables import Table
 from flatsharp.report.text import mean_and_error, number
 from flatsharp.sections import open_section
 from flatsharp.study.probes import ALL_MEASURES
+from flatsharp.study.profile_files import load_profile
 
 study, paper = open_section("findings", profile, seeds, out)
 training = saved_runs(paper.folder, "training")
@@ -109,8 +110,8 @@ if len(training):
 # %%
 published = pd.read_csv(SHIPPED / "paper" / "published.csv").fillna({"setting": ""})
 stand_in = None if "cifar10" in study.profile.datasets else study.profile.main[0]
-if study.profile.datasets[study.profile.main[0]].require_full:
-    warning = "The scale of ours is in the protocol; the paper's is the paper profile."
+if study.profile == load_profile("paper"):
+    warning = "Both are at the paper's scale."
 else:
     warning = "The scales differ: the paper trains full-width networks on whole data sets."
     warning += " Compare the patterns, not the values."
@@ -144,7 +145,11 @@ for experiment, numbers in published.groupby("experiment", sort=False):
     values = [ours(runs, row) for row in numbers.itertuples()] if len(runs) else []
     if not any(len(v) for v in values):
         continue
-    data = numbers.assign(ours=[v.mean() for v in values], seeds=[len(v) for v in values])
+    data = numbers.assign(
+        ours=[v.mean() for v in values],
+        ours_sem=[v.sem() for v in values],
+        seeds=[len(v) for v in values],
+    )
     data = data[data.seeds > 0].rename(columns={"mean": "published", "sem": "published_sem"})
     keys = [key for key in ("dataset", "model", "condition", "setting") if data[key].nunique() > 1]
     lines = []
@@ -156,16 +161,21 @@ for experiment, numbers in published.groupby("experiment", sort=False):
         theirs = {
             m: mean_and_error(row.published, row.published_sem) for m, row in group.iterrows()
         }
+        own = {m: mean_and_error(row.ours, row.ours_sem) for m, row in group.iterrows()}
         lines.append(head | {"source": "paper"} | theirs)
-        lines.append(
-            dict.fromkeys(keys, "") | {"source": "ours"} | group.ours.map(number).to_dict()
-        )
+        lines.append(dict.fromkeys(keys, "") | {"source": f"ours ({group.seeds.max()})"} | own)
     shown = (
         pd.DataFrame(lines)
         .fillna("–")
         .rename(columns={"setting": data.setting.iloc[-1].partition("=")[0]})
     )
-    caption = f"{label(experiment)}: the paper's mean (SEM) above our mean. {warning}"
+    caption = f"{label(experiment)}: the paper's mean (SEM) above ours, with our number of seeds."
+    if experiment == "random_labels":
+        caption += (
+            " As in the released code, sharpness is on the true labels, but loss and accuracy on"
+        )
+        caption += " those trained on."
+    caption += f" {warning}"
     paper.table(f"published_{experiment}", Table(data, shown, left=len(keys) + 1), caption)
 
 # %% [markdown]
@@ -195,12 +205,21 @@ paper.table("verdicts", claims.drop(columns="sentence"), caption)
 tally = [
     f"{name}: {', '.join(ids)}"
     for name in ("Supported", "Contradicted", "Mixed", "Inconclusive")
-    if len(ids := claims.id[claims.verdict == name.lower()])
+    if len(ids := claims.id[(claims.verdict == name.lower()) & (claims.cells > 0)])
 ]
+if len(ids := claims.id[claims.cells == 0]):
+    tally.append(f"Not run: {', '.join(ids)}")
+sections = {(m["notebook"], m["settings"]) for m in manifests(paper.folder).values()}
+if stale := sorted(
+    {name for name, made in sections if made != study.settings_of(name)} - {"findings"}
+):
+    tally.append(
+        f"Warning: made under settings that this profile no longer has: {', '.join(stale)}"
+    )
 paper.place("summary")
 paper.text(
     "summary",
-    f"These results are from the {paper.scale}. {'. '.join(tally)}. {study.profile.caveat}",
+    f"These results are from the {paper.origin.scale}. {'. '.join(tally)}. {study.profile.caveat}",
 )
 
 paper.place("limits")
@@ -248,7 +267,7 @@ rows = [
     (
         p.measure,
         p.view.split,
-        f"about {p.view.examples:,}" if p.view.examples else "all",
+        f"at most {p.view.examples:,}" if p.view.examples else "all",
         "skipped"
         if p.skip
         else ", ".join(

@@ -47,7 +47,7 @@ measures:
 
 toy_objectives:
   seeds: 0-2
-  points: 1000
+  points: 128  # on 1,000, Rosenbrock's loss is still above 130 after 68,000 epochs
   epochs: 10000
   draws: 1000
   max_epochs: 200000

@@ -116,9 +116,19 @@ def sam_pairs(
 def trend_cells(
     runs: pd.DataFrame, by: str, measures: Iterable[str], group: str | None = None
 ) -> list[Cell]:
-    """Whether each measure rises with the column `by`, over the seeds that have every level."""
-    tables = {m: runs.pivot(index="seed", columns=by, values=m).dropna() for m in measures}
-    return [cell(group or label(by), m, +1, trend_test(table)) for m, table in tables.items()]
+    """Whether each measure rises with the column `by`, over the seeds that have every level.
+
+    A level at which every seed failed is left out, and named.
+    """
+    cells = []
+    for measure in measures:
+        table = runs.pivot(index="seed", columns=by, values=measure)
+        failed = table.columns[table.isna().all() & table.notna().any(axis=None)]
+        name = group or label(by)
+        name += f" (no run at {', '.join(f'{level:.3g}' for level in failed)})" * (len(failed) > 0)
+        result = trend_test(table.drop(columns=failed).dropna())
+        cells.append(cell(name, measure, +1, result, n_control=len(table)))
+    return cells
 
 
 def decide(cells: Iterable[Cell]) -> pd.DataFrame:
@@ -158,6 +168,12 @@ def sentence(claim: str, cells: pd.DataFrame) -> str:
     paired = cells[cells.test.str.startswith("Wilcoxon")]
     if len(paired) and (fewest := int(paired.n.min())) < 10:
         text += f" Some tests had only {fewest} pair{'s' * (fewest != 1)}; they need about ten."
+    trends = cells[cells.test.str.startswith("Page")]
+    if len(short := trends[(trends.n < trends.n_control) | (trends.n < 3)]):
+        least = short.loc[short.n.idxmin()]
+        text += f" Some trends had only {least.n} of {least.n_control} seeds; they need three."
+    if len(partial := trends.group[trends.group.str.contains("no run at")]):
+        text += f" Levels are missing from: {'; '.join(partial.unique())}."
     return text
 
 

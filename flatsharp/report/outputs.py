@@ -5,7 +5,7 @@ import html
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from flatsharp.files import write_atomically
 from flatsharp.report.claims import Cell, decide, sentence
 from flatsharp.report.names import label
-from flatsharp.report.saved import manifests, merged_runs
+from flatsharp.report.saved import digest_of_results, manifests, merged_runs
 from flatsharp.report.tables import Table
 from flatsharp.report.text import latex, to_csv
 
@@ -29,6 +29,15 @@ def slug(*words: str) -> str:
     text = "_".join(words)
     safe = re.sub(r"[^a-z0-9_-]+", "-", text)[:60]
     return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the profile says of the results."""
+
+    scale: str
+    subsets: Mapping[str, int] = field(default_factory=dict)  # examples, by measure
+    settings: str = ""  # a hash of the keys that the notebook reads
 
 
 @dataclass
@@ -44,8 +53,9 @@ class _Part:
 class Paper:
     """Shows each result in the notebook, and keeps it for the manuscript."""
 
-    def __init__(self, folder: Path, notebook: str, scale: str, subsets: Mapping[str, int]) -> None:
-        self.folder, self._notebook, self.scale, self._subsets = folder, notebook, scale, subsets
+    def __init__(self, folder: Path, notebook: str, origin: Origin) -> None:
+        self.folder, self._notebook, self.origin = folder, notebook, origin
+        self.subsets = dict(origin.subsets)
         self._parts: dict[str, _Part] = {}
         self._name, self._order, self._place = notebook, 0, notebook
 
@@ -82,7 +92,8 @@ class Paper:
         display(HTML(table.shown.rename(columns=label).to_html(index=False, border=0)))
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
-        caption = self._caption(caption, ())
+        on_axes = [text for axes in figure.axes for text in (axes.get_xlabel(), axes.get_ylabel())]
+        caption = self._caption(caption, on_axes)
         for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", None)):
             figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130, metadata=metadata)
             self._part.files[f"figures/{name}.{suffix}"] = buffer.getvalue()
@@ -105,19 +116,20 @@ class Paper:
         _show(text)
         return decided
 
-    def save(self) -> None:
-        """Write this notebook's outputs, drop those it no longer makes, and refresh `runs.csv`."""
+    def save(self, parts: Iterable[Sequence[str]] = ()) -> None:
+        """Write this notebook's outputs, drop those it no longer makes, and refresh `runs.csv`.
+
+        `parts` lists all the parts that the notebook has now; any other goes.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             before = manifests(self.folder)
             for name, part in self._parts.items():
-                if part.cells:
-                    part.files[f"results/{name}.cells.csv"] = to_csv(pd.concat(part.cells))
-                manifest: dict[str, Any] = {"notebook": self._notebook, "order": part.order}
-                manifest |= {"places": part.places, "files": sorted(part.files)}
-                part.files[f"results/{name}.json"] = json.dumps(manifest, indent=1).encode() + b"\n"
-                for path, content in part.files.items():
-                    write_atomically(self.folder / path, content)
+                self._write(name, part)
+            kept = {*self._parts, *(slug(self._notebook, *words) for words in parts)}
+            for name, manifest in before.items():
+                if manifest["notebook"] == self._notebook and name not in kept:
+                    (self.folder / "results" / f"{name}.json").unlink()
             current = {path for m in manifests(self.folder).values() for path in m["files"]}
             for path in {path for m in before.values() for path in m["files"]} - current:
                 if (self.folder / path).resolve().is_relative_to(self.folder.resolve()):
@@ -125,20 +137,33 @@ class Paper:
             if len(runs := merged_runs(self.folder)):
                 write_atomically(self.folder / "runs.csv", to_csv(runs))
 
+    def _write(self, name: str, part: _Part) -> None:
+        if part.cells:
+            part.files[f"results/{name}.cells.csv"] = to_csv(pd.concat(part.cells))
+        for path, content in part.files.items():
+            write_atomically(self.folder / path, content)
+        manifest: dict[str, Any] = {
+            "notebook": self._notebook,
+            "order": part.order,
+            "settings": self.origin.settings,
+            "places": part.places,
+            "files": sorted(part.files),
+        }
+        if "claims.csv" in part.files:
+            manifest["read"] = digest_of_results(self.folder, without=self._notebook)
+        content = json.dumps(manifest, indent=1).encode() + b"\n"
+        write_atomically(self.folder / "results" / f"{name}.json", content)
+
     def _add(self, path: str, content: str) -> None:
         self._part.files[path] = content.encode()
         if path not in (inputs := self._part.places.setdefault(self._place, [])):
             inputs.append(path)
 
     def _caption(self, caption: str, measures: Iterable[object]) -> str:
-        names = [str(name) for name in measures]
-        subsets = [
-            f"{label(measure)} on about {count:,}"
-            for measure, count in self._subsets.items()
-            if any(name.startswith(measure) for name in names)
-        ]
-        note = f" Subsets, in examples: {'; '.join(subsets)}." if subsets else ""
-        return f"{caption.strip()}{note} Scale: {self.scale}. Notebook: {self._notebook}."
+        shown = {label(re.sub(r"_\d+$", "", str(name))) for name in measures}
+        subsets = [f"{label(m)} {n:,}" for m, n in self.subsets.items() if label(m) in shown]
+        note = f" On subsets, of at most so many examples: {', '.join(subsets)}." if subsets else ""
+        return f"{caption.strip()}{note} Scale: {self.origin.scale}. Notebook: {self._notebook}."
 
 
 def _show(text: str) -> None:

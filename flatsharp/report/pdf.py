@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flatsharp.files import write_atomically
 from flatsharp.locations import SHIPPED
-from flatsharp.report.saved import manifests
+from flatsharp.report.saved import digest_of_results, manifests
 
 HOW_TO_GET_LATEX = (
     "the PDF needs LaTeX: install latexmk and TeX Live (on Debian: apt-get install latexmk "
@@ -25,6 +25,12 @@ def build_pdf(folder: Path) -> Path:
     parts = manifests(folder)
     if not parts:
         raise ValueError(f"{folder} holds no saved results; run `flatsharp reproduce` first")
+    for part in parts.values():
+        if "read" in part and part["read"] != digest_of_results(folder, without=part["notebook"]):
+            raise ValueError(
+                f"the verdicts in {folder} are older than its results; run `flatsharp reproduce "
+                "--only findings` with the same profile, which trains nothing"
+            )
     if not (shutil.which("latexmk") and shutil.which("pdflatex")):
         raise NoLatexError(HOW_TO_GET_LATEX)
     with tempfile.TemporaryDirectory() as name:

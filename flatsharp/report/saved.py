@@ -1,5 +1,6 @@
 """Read what notebooks have saved in an output folder."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,3 +59,15 @@ def saved_cells(folder: Path, without: str) -> pd.DataFrame:
     frames = [cells for notebook, cells in _saved(folder, ".cells.csv") if notebook != without]
     empty = pd.DataFrame(columns=[*COLUMNS, "claim"])
     return pd.concat([cells for cells in frames if len(cells)] or [empty], ignore_index=True)
+
+
+def digest_of_results(folder: Path, without: str) -> str:
+    """A hash of the runs and cells of all notebooks but one."""
+    paths = [
+        path
+        for manifest in manifests(folder).values()
+        for path in manifest["files"]
+        if manifest["notebook"] != without and path.startswith("results/")
+    ]
+    text = "".join((folder / path).read_text(encoding="utf-8") for path in paths)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

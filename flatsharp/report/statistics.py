@@ -97,27 +97,23 @@ def trend_test(blocks: ArrayLike) -> Result:
 def partial_correlation_test(
     x: ArrayLike, y: ArrayLike, given: ArrayLike, blocks: ArrayLike
 ) -> Result:
-    """Spearman's correlation of x and y given a third variable, permuted within blocks.
+    """Spearman's correlation of x and y given a third variable, taken and permuted within blocks.
 
-    What is permuted has the blocks' means removed as well. Otherwise a slope fitted across blocks
-    would leave both variables with a common term inside them, which passes for a link.
+    The blocks' means are regressed out with that variable. Otherwise a slope fitted across blocks
+    would leave x and y with a common term inside them, which passes for a link.
     """
     names, blocks = np.unique(np.asarray(blocks), return_inverse=True)
     name, n = "partial Spearman", len(names)
     if len(blocks) < n + 3:
         return Result(name, n)
     ranks = np.column_stack([stats.rankdata(x), stats.rankdata(y)])
-
-    def residuals(intercepts: Array) -> Array:
-        design = np.column_stack([intercepts, stats.rankdata(given)])
-        return (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).T
-
-    a, b = residuals(np.eye(n)[blocks])
+    design = np.column_stack([np.eye(n)[blocks], stats.rankdata(given)])
+    a, b = (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).T
     if min(a @ a, b @ b) < 1e-9:  # nothing is left to explain
         return Result(name, n)
     shuffled, rng = np.tile(a, (RESAMPLES, 1)), np.random.default_rng(0)
     for block in range(n):
         shuffled[:, blocks == block] = rng.permuted(shuffled[:, blocks == block], axis=1)
     p = (np.sum(np.abs(shuffled @ b) >= abs(a @ b) - 1e-9) + 1) / (RESAMPLES + 1)
-    effect = float(np.corrcoef(residuals(np.ones(len(blocks))))[0, 1])
+    effect = float(np.corrcoef(a, b)[0, 1])
     return Result(name, n, effect, p=float(p), sign=int(np.sign(a @ b)))

@@ -8,7 +8,7 @@ import matplotlib as mpl
 
 from flatsharp.locations import working_folder
 from flatsharp.report.figures import STYLE
-from flatsharp.report.outputs import Paper
+from flatsharp.report.outputs import Origin, Paper
 from flatsharp.sections.catalogue import assigned_names, check_parameters
 from flatsharp.study.profile import Profile
 from flatsharp.study.profile_files import load_profile
@@ -27,8 +27,9 @@ def open_section(
     chosen = None if seeds is None or seeds == "" else parse_seeds(seeds)
     scale = f"{loaded.name} profile" + (f" ({loaded.description})" if loaded.description else "")
     subsets = {name: m.examples for name, m in loaded.measures.items() if m.examples and not m.skip}
+    origin = Origin(scale, subsets, loaded.settings_of(notebook, chosen))
     mpl.rcParams.update(STYLE)
-    paper = Paper(output_folder(loaded, chosen, out), notebook, scale, subsets)
+    paper = Paper(output_folder(loaded, chosen, out), notebook, origin)
     return Study(loaded, chosen, planning=planning.get()), paper
 
 

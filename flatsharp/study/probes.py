@@ -36,23 +36,21 @@ class View:
     """What a measure sees. As in `RunSpec`, a default is no part of a key and must never change."""
 
     split: Literal["train", "test"] = "train"
-    examples: int | None = None  # about this many, by the subset rule; None for all
+    examples: int | None = None  # up to this many, by the subset rule; None for all
     augmentation: Literal["standard", "frozen", "redrawn"] = "standard"
     labels: Literal["trained", "true"] = "trained"
     rescale: float = 1.0  # a function-preserving rescaling of the weights, by this factor
     match_loss: float | None = None  # logits scaled down until the training loss is this
 
     def per_class(self, data: DataSpec) -> int | None:
-        """The size of the subset for each class, or None where it is the whole split."""
+        """The most examples of each class, or None where it is the whole split."""
         task = load_task(data)
         if self.examples is None or task.images is None:
             return None
         labels = getattr(task, self.split).targets
         if self.examples >= len(labels):
             return None
-        return min(
-            max(1, self.examples // task.outputs), int(labels.unique(return_counts=True)[1].min())
-        )
+        return max(1, self.examples // task.outputs)
 
 
 @dataclass(frozen=True)
@@ -107,4 +105,5 @@ def corruptions(data: DataSpec, per_class: int | None) -> CorruptionSet:
     images = load_task(data).images
     if images is None:
         raise ValueError(f"corruption_accuracy needs images, which {data.name} is not")
-    return corruption_set(images, per_class)
+    smallest = int(images.test.labels.unique(return_counts=True)[1].min())
+    return corruption_set(images, per_class and min(per_class, smallest))

@@ -20,6 +20,7 @@ from flatsharp.models.pretrained import NETWORKS
 from flatsharp.models.vit import check_shape
 from flatsharp.study.probes import ALL_MEASURES
 from flatsharp.study.seeds import parse_seeds
+from flatsharp.training.spec import fingerprint
 
 T = TypeVar("T")
 Condition = Literal["baseline", "sam", "augment", "augment_sam", "weight_decay", "weight_decay_sam"]
@@ -249,6 +250,13 @@ class Profile(Section):
         """The main table's pair: ResNet-18 on the first data set, or that set's first model."""
         first, model = self.pairs[0]
         return first, "resnet18" if "resnet18" in self.datasets[first].models else model
+
+    def settings_of(self, notebook: str, seeds: tuple[int, ...] | None) -> str:
+        """A hash of the keys that can change a notebook's results."""
+        borrowed = {"curvature": "rho_sweep", "conventions": "random_labels"}.get(notebook, "")
+        keys = {"seeds", "training", "datasets", "measures", notebook, borrowed}
+        settings = self.model_dump(include=keys, exclude_defaults=True)
+        return fingerprint(settings | {"given seeds": seeds, "main": self.main})
 
     def network(self, dataset: str, model: str) -> Network:
         """The model's own keys, over those of `training`."""

@@ -39,9 +39,11 @@ def load_profile(name_or_file: str | Path) -> Profile:
         if path in layers:
             raise ValueError(f"{child}: extends: {parent} leads back to this file")
     merged: dict[str, Any] = {}
-    for layer in reversed(layers.values()):
-        merged.pop("name", None)
+    for file, layer in reversed(layers.items()):
         merged = _merge(merged, layer)
+        if file != next(iter(layers)):  # what a profile says of itself is not true of a changed one
+            merged |= {"description": f"changed from {file.stem}", "caveat": ""}
+            merged.pop("name", None)
     try:
         profile = Profile.model_validate({"name": next(iter(layers)).stem} | merged)
     except ValidationError as error:

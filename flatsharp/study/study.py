@@ -71,6 +71,9 @@ class Study:
     def pair_seeds(self, dataset: str, model: str) -> tuple[int, ...]:
         return self._seeds or self.profile.network(dataset, model).seeds or self.profile.seeds
 
+    def settings_of(self, notebook: str) -> str:
+        return self.profile.settings_of(notebook, self._seeds)
+
     def baseline(self, *pair: str) -> RunSpec:
         """The unregularised run of a (data set, model); by default, of the main table."""
         dataset, model = pair or self.profile.main

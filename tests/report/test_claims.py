@@ -74,3 +74,11 @@ def test_three_seeds_decide_a_trend(slope, expected):
     rows = [(seed, rho, seed + slope * rho) for seed in range(3) for rho in (0.5, 0, 0.05, 0.25)]
     frame = pd.DataFrame(rows, columns=["seed", "rho", "value"])
     assert verdict(decide(trend_cells(frame, "rho", ["value"]))) == expected
+
+
+def test_failed_runs_in_a_trend_are_named():
+    rows = [(seed, rho, rho if rho < 5 else np.nan) for seed in range(3) for rho in range(6)]
+    frame = pd.DataFrame(rows, columns=["seed", "rho", "value"])
+    frame.loc[0, "value"] = np.nan
+    text = sentence("C5", decide(trend_cells(frame, "rho", ["value"])))
+    assert all(part in text for part in ("supported", "no run at 5", "2 of 3 seeds"))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flatsharp.report.outputs import Paper, slug
+from flatsharp.report.outputs import Origin, Paper, slug
 from flatsharp.report.pdf import NoLatexError, build_pdf
 from flatsharp.report.tables import summarise
 from flatsharp.report.text import number, read_csv, to_csv
@@ -60,15 +60,15 @@ def test_any_name_makes_a_file_name(name):
     assert slug("table", name) != slug("table", f"{name}?")
 
 
-def save(folder, notebook, tables, rows=None, part=None):
-    paper = Paper(folder, notebook, NAME, {})
+def save(folder, notebook, tables, rows=None, part=None, parts=(("one",), ("two",))):
+    paper = Paper(folder, notebook, Origin(NAME))
     if part:
         paper.part(part, order=0)
     for name in tables:
         paper.table(name, summarise(runs([1.4e-8], dataset=NAME), "dataset", ["value"]), "Caption.")
     if rows:
         paper.runs(pd.DataFrame(rows).assign(train_accuracy=1.0))
-    paper.save()
+    paper.save(parts)
 
 
 def test_a_notebook_replaces_its_own_outputs_and_keeps_the_others(tmp_path):
@@ -81,6 +81,29 @@ def test_a_notebook_replaces_its_own_outputs_and_keeps_the_others(tmp_path):
     assert merged.ece.to_dict() == {"1": 0.2, "3": 0.3}
     assert (merged.hessian_trace["1"], merged.notebooks["1"]) == (5.0, "training curvature")
 
+    save(tmp_path, "training", ["new"], {"run_id": ["1"]}, part="one", parts=[("one",)])
+    assert {path.stem for path in (tmp_path / "tables").iterdir()} == {"new", "other"}
+    assert list(read_csv(tmp_path / "runs.csv").run_id) == ["1"]
+
+
+def test_verdicts_older_than_the_results_are_refused(tmp_path):
+    save(tmp_path, "rho_sweep", [], {"run_id": ["1"]})
+    findings = Paper(tmp_path, "findings", Origin("scale"))
+    findings.csv("claims.csv", pd.DataFrame({"id": ["C5"]}))
+    findings.save()
+    save(tmp_path, "rho_sweep", [], {"run_id": ["2"]})
+    with pytest.raises(ValueError, match="--only findings"):
+        build_pdf(tmp_path)
+
+
+def test_a_caption_names_the_subsets_of_its_own_measures(tmp_path):
+    paper = Paper(
+        tmp_path, "controls", Origin("scale", {"sam_sharpness": 7, "adversarial_accuracy": 9})
+    )
+    paper.table("t", pd.DataFrame({"sam_sharpness_linear": [1], "adversarial_accuracy_8": [1]}), "")
+    paper.save()
+    assert "examples: Adversarial accuracy 9." in (tmp_path / "tables" / "t.tex").read_text()
+
 
 @pytest.mark.skipif(
     not (shutil.which("latexmk") and shutil.which("pdftotext")), reason="needs LaTeX and pdftotext"
@@ -88,7 +111,7 @@ def test_a_notebook_replaces_its_own_outputs_and_keeps_the_others(tmp_path):
 def test_the_pdf_shows_a_users_name(tmp_path):
     folder = tmp_path / "my results #1 100%"
     save(folder, "training", ["names"])
-    paper = Paper(folder, "controls", "scale", {})
+    paper = Paper(folder, "controls", Origin("scale"))
     paper.table("odd", pd.DataFrame({"name": ["[a]", "*b", "数"]}), "Caption.")
     paper.save()
     text = subprocess.check_output(["pdftotext", build_pdf(folder), "-"], text=True)

@@ -82,7 +82,7 @@ def test_partial_correlation_removes_a_common_cause():
     expected = (r[0, 1] - r[0, 2] * r[1, 2]) / np.sqrt((1 - r[0, 2] ** 2) * (1 - r[1, 2] ** 2))
     result = partial_correlation_test(x, y, cause, blocks)
     assert r[0, 1] > 0.6
-    assert result.effect == pytest.approx(expected)
+    assert partial_correlation_test(x, y, cause, np.zeros(60)).effect == pytest.approx(expected)
     assert result.p > 0.05
     linked = partial_correlation_test(x, cause - own, cause, blocks)
     assert (linked.p < 0.001, linked.sign) == (True, -1)
@@ -96,5 +96,6 @@ def test_what_seeds_share_is_not_significant():
         rng.normal(size=60),
     )
     result = partial_correlation_test(x, y, loss, blocks)
-    assert result.effect > 0.9
+    assert stats.spearmanr(x, y)[0] > 0.9
+    assert abs(result.effect) < 0.3
     assert result.p > 0.05

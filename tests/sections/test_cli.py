@@ -72,7 +72,11 @@ def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, mo
     assert r"=cats \& dogs\_\#1 100\%" in next(out.glob("tables/training*.tex")).read_text()
 
     monkeypatch.setenv("PATH", "")
+    with (tmp_path / "mine.yaml").open("a") as profile:
+        profile.write("measures: {ece: {bins: 5}}\n")
     assert main([*command, "findings"]) == 0
     assert "install latexmk" in capsys.readouterr().out
     assert len(read_csv(out / "claims.csv")) == 16
+    summary = (out / "text" / "summary.tex").read_text()
+    assert all(part in summary for part in ("Not run: C1, C2, C5", "no longer has: training."))
     assert not (out / "paper.pdf").exists()

@@ -118,6 +118,7 @@ def test_extending_changes_only_the_keys_given(load, tmp_path):
     load("extends: laptop\ntraining: {rho: 0.1}\ndatasets: {cifar10: null}", "parent.yaml")
     profile = load("extends: parent.yaml\ndatasets: {Tiny ImageNet: {models: {ViT: }}}")
     assert profile.name == "my profile"
+    assert (profile.description, profile.caveat) == ("changed from parent", "")
     assert profile.main == ("cifar100", "resnet18")
     assert profile.pairs[-1] == ("tiny_imagenet", "vit")
     expected = load_profile("laptop").network(*profile.main).model_copy(update={"rho": 0.1})
