@@ -53,7 +53,11 @@ def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> Non
     if values.max() > 10 * values.min():
         axes.set(**{f"{which}scale": "log"})
         axis = getattr(axes, f"{which}axis")
-        axis.set_major_locator(LogLocator(numticks=6))
+        if values.max() < 300 * values.min():  # too narrow for ticks at the decades alone
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter("{x:g}")
+        else:
+            axis.set_major_locator(LogLocator(numticks=6))
         axis.set_minor_formatter(NullFormatter())
 
 

@@ -1,6 +1,7 @@
 """The first call of every notebook: its parameters in, the study and the paper out."""
 
 import sys
+import warnings
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -29,6 +30,7 @@ def open_section(
     subsets = {name: m.examples for name, m in loaded.measures.items() if m.examples and not m.skip}
     origin = Origin(scale, subsets, loaded.settings_of(notebook, chosen))
     mpl.rcParams.update(STYLE)
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's widgets, which we never show
     paper = Paper(output_folder(loaded, chosen, out), notebook, origin)
     return Study(loaded, chosen, planning=planning.get()), paper
 

@@ -65,23 +65,21 @@ def perform(
     store: Store,
     checkpoint_seconds: float,
     wait: bool = True,
-    on_progress: Callable[[float], None] = lambda share: None,
+    on_progress: Callable[[float, float], None] = lambda trained, measured: None,
     notify: Callable[[str], None] = print,
 ) -> None:
-    """Do what is missing of `job`. `on_progress` gets the share of the training that is done."""
+    """Do what is missing of `job`. `on_progress` gets the shares of training and measuring done."""
     spec, device = job.spec, default_device()
     entry = store.entry(spec.run_id)
     with entry.claimed(wait, notify):
         if entry.record() is None:
             _train(spec, entry, device, checkpoint_seconds, on_progress)
-        on_progress(1.0)
         if remaining := job.missing(store):
-            start = time.monotonic()
-            for probe, result in evaluate(
-                spec, stored_model(spec, entry, device), remaining.probes
-            ):
+            start, model = time.monotonic(), stored_model(spec, entry, device)
+            for done, (probe, result) in enumerate(evaluate(spec, model, remaining.probes), 1):
                 record = {**probe.identity(spec), **result, "seconds": time.monotonic() - start}
                 entry.save_measure(probe.key(spec), record | {"provenance": provenance(device)})
+                on_progress(1, done / len(remaining.probes))
                 start = time.monotonic()
 
 
@@ -90,7 +88,7 @@ def _train(
     entry: Entry,
     device: torch.device,
     checkpoint_seconds: float,
-    on_progress: Callable[[float], None],
+    on_progress: Callable[[float, float], None],
 ) -> None:
     resume = entry.checkpoint()
     saved = time.monotonic()
@@ -102,7 +100,7 @@ def _train(
             seconds = torch.tensor(time.monotonic() - start)
             entry.save_checkpoint(trainer.state() | {"seconds": seconds})
             saved = time.monotonic()
-        on_progress(trainer.step / trainer.steps)
+        on_progress(trainer.step / trainer.steps, 0)
 
     trained = train(spec, device, resume, between_steps)
     record = {

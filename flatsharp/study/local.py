@@ -125,7 +125,7 @@ class LocalExecutor:
             if "notice" in reply:
                 self.say(reply["notice"])
             else:
-                self._progress.training(ticket.job, reply["progress"])
+                self._progress.advanced(ticket.job, *reply["progress"])
         return {"end": "died", "status": process.wait()}
 
     def _settle(self, ticket: _Ticket, reply: dict[str, Any]) -> None:

@@ -34,8 +34,9 @@ class Progress:
             # One output, updated in place, keeps the executed notebook small.
             self._cell = display({"text/plain": self._line()}, raw=True, display_id=True)
 
-    def training(self, job: Job, share: float) -> None:
-        self._done[job.spec] = share * self._costs[job.spec].training
+    def advanced(self, job: Job, trained: float, measured: float) -> None:
+        cost = self._costs[job.spec]
+        self._done[job.spec] = trained * cost.training + measured * cost.measuring
 
     def finished(self, job: Job) -> None:
         self._done[job.spec] = self._costs[job.spec].seconds

@@ -52,10 +52,10 @@ def main() -> None:
 
     last_report = 0.0
 
-    def on_progress(share: float) -> None:
+    def on_progress(trained: float, measured: float) -> None:
         nonlocal last_report
-        if share == 1 or time.monotonic() - last_report > 0.5:
-            reply(progress=share)
+        if time.monotonic() - last_report > 0.5:
+            reply(progress=[trained, measured])
             last_report = time.monotonic()
 
     threading.Thread(target=listen, daemon=True).start()
