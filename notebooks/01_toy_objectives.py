@@ -173,11 +173,12 @@ for standardised, arm in {False: "raw", True: "standardised"}.items():
     )
 
     history = pd.concat([early[early.standardised == standardised], budget])
+    history = history.sort_values("objective", key=lambda names: names.map(trace), kind="stable")
     figure = plot_against(history, "epochs", ["loss", *MEASURES], series="objective")
     caption = (
         f"The fits to {arm} targets during training: a dot for each run, lines through medians."
     )
-    paper.figure(f"toy_training_{arm}", figure, f"{caption} The legend is in order of curvature.")
+    paper.figure(f"toy_training_{arm}", figure, caption)
 
 # %%
 runs = pd.concat([final.assign(measured="equal budget"), stopped.assign(measured="equal loss")])

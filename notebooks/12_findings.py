@@ -28,7 +28,7 @@ from flatsharp.report import RELIABILITY, SHARPNESS, label, paired_cells
 from flatsharp.report.claims import CLAIMS, exact_cell, sentence, verdict
 from flatsharp.report.names import value_label
 from flatsharp.report.saved import manifests, saved_cells, saved_runs
-from flatsharp.report.tables import Table
+from flatsharp.report.tables import Table, standard_error
 from flatsharp.report.text import mean_and_error, number
 from flatsharp.sections import open_section
 from flatsharp.study.probes import ALL_MEASURES
@@ -147,7 +147,7 @@ for experiment, numbers in published.groupby("experiment", sort=False):
         continue
     data = numbers.assign(
         ours=[v.mean() for v in values],
-        ours_sem=[v.sem() for v in values],
+        ours_sem=[*map(standard_error, values, numbers.metric)],
         seeds=[len(v) for v in values],
     )
     data = data[data.seeds > 0].rename(columns={"mean": "published", "sem": "published_sem"})
@@ -169,12 +169,11 @@ for experiment, numbers in published.groupby("experiment", sort=False):
         .fillna("–")
         .rename(columns={"setting": data.setting.iloc[-1].partition("=")[0]})
     )
-    caption = f"{label(experiment)}: the paper's mean (SEM) above ours, with our number of seeds."
+    subject = ", ".join([label(experiment), *(value_label(m) for m in data.model.unique())])
+    caption = f"{subject}: the paper's mean (SEM) above ours, with our number of seeds."
     if experiment == "random_labels":
-        caption += (
-            " As in the released code, sharpness is on the true labels, but loss and accuracy on"
-        )
-        caption += " those trained on."
+        caption += " Our sharpness is on the true labels, as in the released code; our loss and"
+        caption += " accuracy are on the labels trained on."
     caption += f" {warning}"
     paper.table(f"published_{experiment}", Table(data, shown, left=len(keys) + 1), caption)
 

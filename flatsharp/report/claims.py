@@ -161,6 +161,9 @@ def sentence(claim: str, cells: pd.DataFrame) -> str:
     favour, against = (cells[cells.outcome == outcome] for outcome in ("for", "against"))
     text += f" Cells: {len(favour)} in favour, {len(against)} against, "
     text += f"{len(cells) - len(favour) - len(against)} undecided."
+    if 0 < len(favour) < len(cells):
+        counts = favour.measure.map(label).value_counts(sort=False)
+        text += f" In favour: {', '.join(f'{name} ({n})' for name, n in counts.items())}."
     if len(against):
         groups = against.groupby("group", sort=False).measure
         named = [f"{group} ({', '.join(map(label, measures))})" for group, measures in groups]
@@ -171,7 +174,8 @@ def sentence(claim: str, cells: pd.DataFrame) -> str:
     trends = cells[cells.test.str.startswith("Page")]
     if len(short := trends[(trends.n < trends.n_control) | (trends.n < 3)]):
         least = short.loc[short.n.idxmin()]
-        text += f" Some trends had only {least.n} of {least.n_control} seeds; they need three."
+        lost = f" of {least.n_control}" * int(least.n < least.n_control)
+        text += f" Some trends rest on only {least.n}{lost} seeds."
     if len(partial := trends.group[trends.group.str.contains("no run at")]):
         text += f" Levels are missing from: {'; '.join(partial.unique())}."
     return text

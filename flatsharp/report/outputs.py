@@ -162,7 +162,7 @@ class Paper:
     def _caption(self, caption: str, measures: Iterable[object]) -> str:
         shown = {label(re.sub(r"_\d+$", "", str(name))) for name in measures}
         subsets = [f"{label(m)} {n:,}" for m, n in self.subsets.items() if label(m) in shown]
-        note = f" On subsets, of at most so many examples: {', '.join(subsets)}." if subsets else ""
+        note = f" Taken on at most this many examples: {', '.join(subsets)}." if subsets else ""
         return f"{caption.strip()}{note} Scale: {self.origin.scale}. Notebook: {self._notebook}."
 
 

@@ -12,6 +12,7 @@ from flatsharp.report.statistics import ALPHA, pseudo_values
 from flatsharp.report.text import MISSING, latex, mean_and_error, number
 
 ROWS_ON_A_PAGE = 48
+CHARACTERS_IN_A_LINE = 125
 HEADING_WIDTH = 13
 
 
@@ -30,15 +31,24 @@ class Table:
         return cls(frame, shown, [*numeric, True].index(True))
 
     def to_latex(self, caption: str, name: str) -> str:
-        """A booktabs table with its caption (already LaTeX), scaled down if it is too wide."""
-        columns = "l" * self.left + "r" * (self.shown.shape[1] - self.left)
-        styler = self.shown.style.hide(axis="index").format(latex).format_index(_heading, axis=1)
+        """A booktabs table with its caption (already LaTeX). A wide one is set in two panels."""
         caption = rf"\captionof{{table}}{{{caption}}}\label{{tab:{name}}}"
         if len(self.shown) > ROWS_ON_A_PAGE:
-            body = styler.to_latex(column_format=columns, hrules=True, environment="longtable")
+            body = self._tabular(self.shown, environment="longtable")
             return f"\\begin{{longresult}}{{{caption}}}\n{body}\\end{{longresult}}\n"
-        body = styler.to_latex(column_format=columns, hrules=True)
-        return f"\\begin{{result}}\n{caption}\n\\fitwidth{{%\n{body.rstrip()}}}\n\\end{{result}}\n"
+        keys, rest = list(self.shown.columns[: self.left]), list(self.shown.columns[self.left :])
+        half = math.ceil(len(rest) / 2)
+        wide = self.shown.map(len).max().sum() > CHARACTERS_IN_A_LINE and len(rest) > 4
+        wide = wide and 2 * len(self.shown) <= ROWS_ON_A_PAGE
+        panels = [rest[:half], rest[half:]] if wide else [rest]
+        bodies = [self._tabular(self.shown[keys + panel]).rstrip() for panel in panels]
+        body = "\\par\\medskip\n".join(f"\\fitwidth{{%\n{body}}}" for body in bodies)
+        return f"\\begin{{result}}\n{caption}\n{body}\n\\end{{result}}\n"
+
+    def _tabular(self, shown: pd.DataFrame, environment: str | None = None) -> str:
+        columns = "l" * self.left + "r" * (shown.shape[1] - self.left)
+        styler = shown.style.hide(axis="index").format(latex).format_index(_heading, axis=1)
+        return styler.to_latex(column_format=columns, hrules=True, environment=environment)
 
 
 def summarise(
@@ -61,8 +71,7 @@ def summarise(
         text = [*names, _count(len(sound), len(group))]
         for measure in measures:
             present = sound[measure].dropna()
-            spread = pd.Series(pseudo_values(present)) if measure == "disagreement" else present
-            mean, error = float(present.mean()), float(spread.sem())
+            mean, error = float(present.mean()), standard_error(present, measure)
             row |= {measure: mean, f"{measure}_sem": error, f"{measure}_n": len(present)}
             short = f" [{len(present)} of {len(group)}]" if 0 < len(present) < len(sound) else ""
             arrow = arrows.get((", ".join(names), measure), "")
@@ -74,6 +83,11 @@ def summarise(
         legend += f" ↑ and ↓ mark a significant rise or fall (paired, corrected, α = {ALPHA})."
     frame = pd.DataFrame(shown, columns=[*keys, "runs", *measures])
     return Table(pd.DataFrame(data), frame, len(keys), legend)
+
+
+def standard_error(values: pd.Series, measure: str) -> float:
+    """The SEM over seeds; by the jackknife for disagreement, whose values share seeds."""
+    return float((pd.Series(pseudo_values(values)) if measure == "disagreement" else values).sem())
 
 
 def _arrows(cells: pd.DataFrame) -> dict[tuple[str, str], str]:

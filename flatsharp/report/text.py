@@ -22,6 +22,7 @@ _LATEX = {
     "’": "'",
     "−": "$-$",
     "×": r"$\times$",
+    "±": r"$\pm$",
     "ρ": r"$\rho$",
     "σ": r"$\sigma$",
     "α": r"$\alpha$",
@@ -67,6 +68,8 @@ def mean_and_error(mean: float, error: float) -> str:
     if shown == MISSING or not math.isfinite(error):
         return shown
     decimals = len(shown.partition(".")[2])
+    if "e" in shown and error >= 100:
+        return f"{shown} ({error:.0e})".replace("e+0", "e").replace("e+", "e")
     if "e" in shown or round(error, decimals) == 0:
         return f"{shown} ({number(error, 1)})"
     return f"{shown} ({error:.{decimals}f})"

@@ -4,6 +4,7 @@ import sys
 import warnings
 from contextvars import ContextVar
 from pathlib import Path
+from textwrap import shorten
 
 import matplotlib as mpl
 
@@ -27,6 +28,7 @@ def open_section(
     loaded = load_profile(str(profile))
     chosen = None if seeds is None or seeds == "" else parse_seeds(seeds)
     scale = f"{loaded.name} profile" + (f" ({loaded.description})" if loaded.description else "")
+    scale += f", seeds {shorten(', '.join(map(str, chosen)), 40)}" if chosen else ""
     subsets = {name: m.examples for name, m in loaded.measures.items() if m.examples and not m.skip}
     origin = Origin(scale, subsets, loaded.settings_of(notebook, chosen))
     mpl.rcParams.update(STYLE)

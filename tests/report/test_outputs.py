@@ -34,6 +34,12 @@ def test_a_diverged_run_is_counted():
     assert summarise(unmeasured, "condition", ["value"]).shown.value.item().endswith("[2 of 3]")
 
 
+def test_a_wide_table_is_set_in_two_panels_that_hold_every_column():
+    measures = {f"measure_{index}": [1.5e-5, 2.5e-5] for index in range(10)}
+    text = summarise(runs([1, 2], **measures), "condition", list(measures)).to_latex("", "name")
+    assert (text.count("toprule"), text.count("SAM"), text.count("2.00e$-$5")) == (2, 2, 10)
+
+
 def test_one_seed_shows_no_nan():
     table = summarise(runs([1.4e-8], disagreement=np.nan), "condition", ["value", "disagreement"])
     assert list(table.shown.iloc[0]) == ["SAM", "1", "1.40e−8", "–"]

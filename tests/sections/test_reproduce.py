@@ -126,6 +126,7 @@ def test_the_pdf_rebuilds_from_the_saved_results_alone(smoke, command, tmp_path)
     assert first.count("Verdict.") == len(CLAIMS)
     assert "Not run for this report" not in first
     assert "??" not in first
+    assert "(U+" not in first
 
 
 def test_a_second_call_trains_nothing_and_keeps_the_other_outputs(smoke):
