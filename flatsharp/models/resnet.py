@@ -3,21 +3,6 @@
 from torch import Tensor, nn
 
 
-class Subsample(nn.Module):
-    """The stride of the 1 × 1 convolution that follows, as a layer of its own.
-
-    On the CPU, the backward pass of a strided, channels-last 1 × 1 convolution with few channels
-    corrupts the heap (seen with under 8 channels, in torch 2.14.1 on AVX2).
-    """
-
-    def __init__(self, stride: int) -> None:
-        super().__init__()
-        self.stride = stride
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[..., :: self.stride, :: self.stride]
-
-
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -27,8 +12,11 @@ class BasicBlock(nn.Module):
         self.bn2 = nn.BatchNorm2d(outputs)
         self.shortcut: nn.Module = nn.Identity()
         if stride != 1:
+            # The stride is a layer of its own: on the CPU, the backward pass of a strided,
+            # channels-last 1 × 1 convolution with few channels corrupts the heap (seen with under
+            # 8, in torch 2.14.1 on AVX2). A slice would do, but its gradient is channels-first.
             self.shortcut = nn.Sequential(
-                Subsample(stride),
+                nn.AvgPool2d(1, stride),
                 nn.Conv2d(inputs, outputs, 1, bias=False),
                 nn.BatchNorm2d(outputs),
             )

@@ -23,8 +23,8 @@ class LocalityAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         scores = (q * self.log_temperature.exp()) @ k.mT
-        itself = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
-        weights = scores.masked_fill(itself, torch.finfo(scores.dtype).min).softmax(-1)
+        itself = scores.new_full(x.shape[1:2], -math.inf).diag()
+        weights = scores.add_(itself).softmax(-1)
         return self.project((weights @ v).transpose(1, 2).flatten(2))
 
 

@@ -84,3 +84,19 @@ def test_pretrained_start_keeps_a_new_last_layer(tmp_path):
     save_file({"other": torch.ones(1)}, path)
     with pytest.raises(ValueError, match="does not hold torchvision's resnet18"):
         load_pretrained(body, "resnet18", path)
+
+
+def test_resnet_gradients_stay_channels_last():
+    model = build_model("resnet18", width=4, channels=3, outputs=10, seed=0)
+    model, layouts = model.to(memory_format=torch.channels_last), []
+
+    def watch(module, inputs, output):
+        output.register_hook(
+            lambda slope: layouts.append(slope.is_contiguous(memory_format=torch.channels_last))
+        )
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.register_forward_hook(watch)
+    model(torch.rand(4, 3, 32, 32).to(memory_format=torch.channels_last)).sum().backward()
+    assert layouts == [True] * 20
