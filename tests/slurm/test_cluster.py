@@ -106,7 +106,7 @@ def test_a_sweep_that_is_left_rejoined_and_cut_off_equals_a_local_one(start, tmp
     until(lambda: all("0/3 runs" in twin.log.read_text() for twin in twins), *twins)
     for twin in twins:
         twin.send_signal(signal.SIGINT)
-    assert [twin.wait() for twin in twins] == [130, 130]
+    assert [twin.wait(timeout=600) for twin in twins] == [130, 130]
     tasks = queue()
     arrays = sorted({task.partition("_")[0] for task in tasks}, key=int)
     assert (len(tasks), len(arrays)) == (3, 2)  # the cluster's MaxArraySize is 2
