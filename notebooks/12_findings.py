@@ -27,7 +27,7 @@ from flatsharp.locations import SHIPPED
 from flatsharp.report import RELIABILITY, SHARPNESS, label, paired_cells
 from flatsharp.report.claims import CLAIMS, exact_cell, sentence, verdict
 from flatsharp.report.names import value_label
-from flatsharp.report.saved import manifests, saved_cells, saved_runs
+from flatsharp.report.saved import manifests, retrained, saved_cells, saved_runs
 from flatsharp.report.tables import Table, standard_error
 from flatsharp.report.text import mean_and_error, number
 from flatsharp.sections import open_section
@@ -215,6 +215,12 @@ if stale := sorted(
     tally.append(
         f"Warning: made under settings that this profile no longer has: {', '.join(stale)}"
     )
+everything = saved_runs(paper.folder)
+if redone := retrained(everything):
+    tally.append(
+        f"Warning: {redone} of the runs differ between sections, which happens when they are "
+        "trained again on another processor; rerun every section from one store"
+    )
 paper.place("summary")
 paper.text(
     "summary",
@@ -222,7 +228,6 @@ paper.text(
 )
 
 paper.place("limits")
-everything = saved_runs(paper.folder)
 everything = (
     everything.drop_duplicates("run_id") if len(everything) else pd.DataFrame(columns=["outcome"])
 )

@@ -54,6 +54,14 @@ def merged_runs(folder: Path) -> pd.DataFrame:
     return groups.first().assign(notebooks=users).reset_index()
 
 
+def retrained(runs: pd.DataFrame) -> int:
+    """How many runs were saved with two training losses, and so from two sets of weights."""
+    if "loss" not in runs:
+        return 0
+    losses = runs.groupby("run_id").loss
+    return int((losses.max() > 1.001 * losses.min()).sum())
+
+
 def saved_cells(folder: Path, without: str) -> pd.DataFrame:
     """The cells of the claims that notebooks other than `without` have decided."""
     frames = [cells for notebook, cells in _saved(folder, ".cells.csv") if notebook != without]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from flatsharp.report.outputs import Origin, Paper, slug
 from flatsharp.report.pdf import NoLatexError, build_pdf
+from flatsharp.report.saved import retrained
 from flatsharp.report.tables import summarise
 from flatsharp.report.text import number, read_csv, to_csv
 
@@ -136,3 +137,14 @@ def test_the_report_imports_no_torch():
     code = "import sys, flatsharp.cli, flatsharp.report.outputs, flatsharp.report.pdf"
     code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_run_that_two_sections_saved_differently_is_counted():
+    runs = pd.DataFrame(
+        {
+            "run_id": ["same", "same", "redone", "redone", "diverged", "diverged"],
+            "loss": [1e-4, 1.0000001e-4, 1e-4, 1.1e-4, None, None],
+        }
+    )
+    assert retrained(runs) == 1
+    assert retrained(pd.DataFrame()) == 0
