@@ -27,7 +27,7 @@ from flatsharp.training import Images, RunSpec, load_task
 Precision = Literal["float32", "bfloat16"]
 
 SIZE = 8000  # images that each run sees: about four minutes in all, on two cores
-PER_CLASS = 400  # as params/laptop.yaml
+PER_CLASS = 400  # at most; a larger size adds epochs
 TARGETS: dict[Precision, float] = {"float32": 1.5, "bfloat16": 2.5}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 LOADERS = min(CORES // 4, 4)  # on few cores, loader processes would only compete with the threads

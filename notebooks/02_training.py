@@ -85,9 +85,10 @@ def fit_check(runs: pd.DataFrame) -> str:
         return ""
     fitted = int((baseline.train_accuracy == 1).sum())
     text = f"{fitted} of {len(baseline)} baseline runs classify their whole training set correctly."
-    return (
-        text if fitted == len(baseline) else f"{text} The paper's comparison assumes that all do."
-    )
+    if fitted < len(baseline) and pd.notna(lowest := baseline.train_accuracy.min()):
+        wrong = round((1 - lowest) * baseline.train_examples.iloc[0])
+        text += f" The paper's comparison assumes that all do; the worst gets {wrong:,} wrong."
+    return text
 
 
 # %%

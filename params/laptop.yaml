@@ -1,9 +1,12 @@
 # Subsets of the real data sets and narrow networks, sized for a night on two cores in float32.
+# Each model's subset, epochs and rate were chosen so that its baseline (at seed 100) fits its
+# training set in about two minutes. No measure of sharpness or test accuracy entered that choice.
 description: narrow networks on subsets of real images
 caveat: >-
-  The networks are an eighth of the paper's width, and train for fewer epochs on a small part of
-  each data set. Tiny ImageNet is scaled to 32 pixels and trained from scratch, where the paper
-  starts from ImageNet weights. Augmented runs do not fit their training set in this budget.
+  The networks are an eighth of the paper's width (the ViT a sixteenth), and train on a small part
+  of each data set. Tiny ImageNet is scaled to 32 pixels and trained from scratch, where the paper
+  starts from ImageNet weights. Augmented runs do not fit their training set in this budget. The
+  CIFAR-100 subsets hold one image under two labels, so the best possible fit gets one wrong.
 
 seeds: 0-1
 training:
@@ -13,26 +16,26 @@ training:
 
 datasets:
   cifar10:
-    train_per_class: 400
+    train_per_class: 300
     test_per_class: 200
     models:
       resnet18: {width: 8, seeds: 0-9}
-      vgg19: {width: 8, schedule: cosine}
-      vit: {width: 32, schedule: cosine}
+      vgg19: {width: 8, epochs: 45, schedule: cosine}
+      vit: {width: 32, train_per_class: 100, epochs: 50, batch_size: 32, learning_rate: 0.03, schedule: cosine}
   cifar100:
-    train_per_class: 20
+    train_per_class: 10
     test_per_class: 20
     models:
-      resnet18: {width: 8, schedule: cosine}
-      vgg19: {width: 8, schedule: cosine}
-      vit: {width: 32, schedule: cosine}
+      resnet18: {width: 8, train_per_class: 30, epochs: 35, learning_rate: 0.1, schedule: cosine}
+      vgg19: {width: 8, epochs: 130, learning_rate: 0.03, schedule: cosine}
+      vit: {width: 32, epochs: 55, batch_size: 32, learning_rate: 0.03, schedule: cosine}
   tiny_imagenet:
     train_per_class: 10
     test_per_class: 10
     image_size: 32
     models:
-      resnet18: {width: 8, schedule: cosine}
-      vgg19: {width: 8, schedule: cosine}
+      resnet18: {width: 8, epochs: 40, learning_rate: 0.1, schedule: cosine}
+      vgg19: {width: 8, train_per_class: 5, epochs: 150, learning_rate: 0.03, schedule: cosine}
 
 measures:
   sam_sharpness: {examples: 500}
@@ -59,7 +62,7 @@ rho_sweep:
   seeds: 0-2
 random_labels:
   seeds: 0-2
-  epochs: 60
+  epochs: 50
 decision_boundaries:
   seeds: 0-19
 controls:

@@ -109,6 +109,7 @@ class Recipe(Experiment):
 class Network(Recipe):
     width: Width | None = None  # None: the paper's
     pretrained: str | None = None
+    train_per_class: Count | None = None  # None: the data set's
 
 
 class Dataset(Section):

@@ -78,9 +78,14 @@ class Study:
         """The unregularised run of a (data set, model); by default, of the main table."""
         dataset, model = pair or self.profile.main
         recipe = self.profile.network(dataset, model)
-        data = Images(dataset, **self.profile.datasets[dataset].model_dump(exclude={"models"}))
-        shared = recipe.model_dump(exclude={"seeds", "conditions", "width", "rho", "weight_decay"})
-        return RunSpec(data, model, recipe.width or PAPER_WIDTHS[model], **shared)
+        subset = recipe.model_dump(include={"train_per_class"}, exclude_none=True)
+        data = self.profile.datasets[dataset].model_dump(exclude={"models"}) | subset
+        shared = recipe.model_dump(
+            exclude={"seeds", "conditions", "width", "rho", "weight_decay", "train_per_class"}
+        )
+        return RunSpec(
+            Images(dataset, **data), model, recipe.width or PAPER_WIDTHS[model], **shared
+        )
 
     def conditions(self, seeds: Iterable[int], *pair: str) -> list[RunSpec]:
         """The six conditions of a pair, for each of the matched `seeds`."""

@@ -202,3 +202,14 @@ def test_any_seeds_round_trip_and_name_a_folder(seeds):
     parsed = parse_seeds(",".join(map(str, seeds)))
     assert parsed == tuple(sorted(seeds))
     assert len(seeds_label(parsed)) <= 60
+
+
+def test_a_model_may_have_a_subset_of_its_own(load):
+    study = Study(
+        load(
+            "datasets:\n  digits:\n    train_per_class: 20\n"
+            "    models: {resnet18: {width: 4}, vit: {width: 8, train_per_class: 5}}"
+        )
+    )
+    sizes = [len(study.baseline(*pair).task().train.targets) for pair in study.pairs()]
+    assert sizes == [200, 50]
