@@ -5,13 +5,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 RESULTS = --profile "$(PROFILE)" $(if $(SEEDS),--seeds "$(SEEDS)")
 
-.PHONY: reproduce paper lab test test-slurm lint benchmark gpu-check setup
+.PHONY: reproduce paper readme lab test test-slurm lint benchmark gpu-check setup
 
 reproduce: $(READY)
 	$(BIN)/flatsharp reproduce $(RESULTS) $(if $(ONLY),--only "$(ONLY)")
 
 paper: $(READY)
 	$(BIN)/flatsharp paper $(RESULTS)
+
+readme: $(READY)
+	$(BIN)/python docs/fill_readme.py
 
 # JUPYTER_PATH puts this environment's kernel before any other that is named python3.
 lab: $(READY)
