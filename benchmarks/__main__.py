@@ -34,10 +34,14 @@ def main() -> None:
     add("--only", choices=["training", "measures"], help="the rows of one part")
     add("--size", type=int, default=training.SIZE, help="images that each training run sees")
     add("--rounds", type=int, default=2, help="times that each side's training is repeated")
+    add("--width", type=int, default=training.WIDTH, help="of the ResNet-18 that is trained")
     options = parser.parse_args()
-    if min(options.size, options.rounds) < 1:
-        parser.error("--size and --rounds must be at least 1")
-    parts = {"training": training.rows(options.size, options.rounds), "measures": measures.rows()}
+    if min(options.size, options.rounds, options.width) < 1:
+        parser.error("--size, --rounds and --width must be at least 1")
+    parts = {
+        "training": training.rows(options.size, options.rounds, options.width),
+        "measures": measures.rows(),
+    }
     print(f"Hardware: {hardware()}.\n")
     try:
         print_table(parts[options.only] if options.only else chain(*parts.values()))

@@ -33,15 +33,16 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 LOADERS = min(CORES // 4, 4)  # on few cores, loader processes would only compete with the threads
 
 
-def rows(size: int = SIZE, rounds: int = 2) -> Iterator[Row]:
+def rows(size: int = SIZE, rounds: int = 2, width: int = WIDTH) -> Iterator[Row]:
     """A row for each precision. Each run sees about `size` images, over all its epochs."""
     per_class = min(max(size // 10, 1), PER_CLASS)
     epochs = max(round(size / (10 * per_class)), 1)
     precisions = [name for name in TARGETS if name == "float32" or has_bfloat16()]
-    sides: list[Callable[[int, int], None]] = [usual, *(partial(ours, p) for p in precisions)]
+    sides: list[Callable[[int, int, int], None]] = [usual, *(partial(ours, p) for p in precisions)]
     for count in (1, per_class):
         load_task(images(count))  # fills the cache, off the clock
-    works = [partial(side, *scale) for scale in ((1, 1), (per_class, epochs)) for side in sides]
+    scales = (width, 1, 1), (width, per_class, epochs)
+    works = [partial(side, *scale) for scale in scales for side in sides]
     seconds = interleave(*works, rounds=rounds)
     starts, totals = seconds[: len(sides)], seconds[len(sides) :]
     nets = [total - start for total, start in zip(totals, starts, strict=True)]
@@ -51,7 +52,7 @@ def rows(size: int = SIZE, rounds: int = 2) -> Iterator[Row]:
         f"runs one after another on {CORES} threads"
     )
     for precision, target in TARGETS.items():
-        work = f"six conditions, ResNet-18 of width {WIDTH}, {epochs} × {10 * per_class} images"
+        work = f"six conditions, ResNet-18 of width {width}, {epochs} × {10 * per_class} images"
         measured, met = "not measured: this processor has no bfloat16", None
         if precision in precisions:
             side = 1 + precisions.index(precision)
@@ -79,8 +80,8 @@ def images(per_class: int) -> Images:
     return Images("cifar10", train_per_class=per_class, test_per_class=1)
 
 
-def ours(precision: Precision, per_class: int, epochs: int) -> None:
-    base = RunSpec(images(per_class), "resnet18", WIDTH, epochs, BATCH, RATE, precision=precision)
+def ours(precision: Precision, width: int, per_class: int, epochs: int) -> None:
+    base = RunSpec(images(per_class), "resnet18", width, epochs, BATCH, RATE, precision=precision)
     specs = [base.replace(augment=a, weight_decay=decay, rho=rho) for a, decay, rho in CONDITIONS]
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -89,8 +90,8 @@ def ours(precision: Precision, per_class: int, epochs: int) -> None:
         executor.wait(specs)
 
 
-def usual(per_class: int, epochs: int) -> None:
-    arguments = map(str, (per_class, epochs, CORES, LOADERS))
+def usual(width: int, per_class: int, epochs: int) -> None:
+    arguments = map(str, (width, per_class, epochs, CORES, LOADERS))
     subprocess.run(
         [sys.executable, "-m", "benchmarks.usual_script", *arguments],
         env={key: value for key, value in os.environ.items() if key not in ENVIRONMENT},

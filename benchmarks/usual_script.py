@@ -54,9 +54,9 @@ def sam_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, rho: float) -
         weight.data.sub_(step)
 
 
-def train(loader: DataLoader, epochs: int, decay: float, rho: float) -> None:
+def train(loader: DataLoader, width: int, epochs: int, decay: float, rho: float) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = build_model("resnet18", width=WIDTH, channels=3, outputs=10, seed=0).to(device)
+    model = build_model("resnet18", width=width, channels=3, outputs=10, seed=0).to(device)
     optimiser = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=decay)
     for _ in range(epochs):
         for inputs, labels in loader:
@@ -70,7 +70,7 @@ def train(loader: DataLoader, epochs: int, decay: float, rho: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("per_class", "epochs", "threads", "loaders"):
+    for name in ("width", "per_class", "epochs", "threads", "loaders"):
         parser.add_argument(name, type=int)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -83,7 +83,7 @@ def main() -> None:
             num_workers=options.loaders,
             persistent_workers=options.loaders > 0,
         )
-        train(loader, options.epochs, decay, rho)
+        train(loader, options.width, options.epochs, decay, rho)
 
 
 if __name__ == "__main__":
