@@ -97,7 +97,7 @@ if len(training):
     for m in SHARPNESS:
         wide = ranges[ranges.seeds > 1].dropna(subset=f"{m}_min")
         disjoint = bool(wide[f"{m}_min"].max() > wide[f"{m}_max"].min()) if len(wide) > 1 else None
-        found.append(exact_cell("All tasks", m, "ranges share no value", disjoint, len(wide)))
+        found.append(exact_cell("All tasks", m, "exact", disjoint, len(wide)))
     cells.append(paper.claim("C9", found).assign(claim="C9"))
 
 # %% [markdown]

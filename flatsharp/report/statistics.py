@@ -46,6 +46,8 @@ def paired_test(treated: ArrayLike, control: ArrayLike, log: bool = False) -> Re
     moved = differences[differences != 0]
     p = float(stats.wilcoxon(moved).pvalue) if len(moved) > 1 else 1.0
     sign = int(np.sign(np.sign(moved) @ stats.rankdata(np.abs(moved))))
+    noise = 1e-11 * np.abs(differences).max()  # what that rounding leaves of an exact zero
+    effect, low, high = (0.0 if abs(value) < noise else value for value in (effect, low, high))
     return Result(name, n, effect, low, high, p, sign)
 
 

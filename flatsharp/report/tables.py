@@ -14,6 +14,7 @@ from flatsharp.report.text import MISSING, latex, mean_and_error, number
 ROWS_ON_A_PAGE = 48
 CHARACTERS_IN_A_LINE = 125
 HEADING_WIDTH = 13
+LONG_TEXT, WRAPPED = 28, r">{\raggedright\arraybackslash}p{0.22\linewidth}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class Table:
         return f"\\begin{{result}}\n{caption}\n{body}\n\\end{{result}}\n"
 
     def _tabular(self, shown: pd.DataFrame, environment: str | None = None) -> str:
-        columns = "l" * self.left + "r" * (shown.shape[1] - self.left)
+        # A table that runs over pages cannot be scaled to the line, so its long texts wrap.
+        wraps = (shown.map(len).max() > LONG_TEXT) & (environment == "longtable")
+        columns = "".join(WRAPPED if wrap else "l" for wrap in wraps.iloc[: self.left])
+        columns += "r" * (shown.shape[1] - self.left)
         styler = shown.style.hide(axis="index").format(latex).format_index(_heading, axis=1)
         return styler.to_latex(column_format=columns, hrules=True, environment=environment)
 

@@ -99,3 +99,9 @@ def test_what_seeds_share_is_not_significant():
     assert stats.spearmanr(x, y)[0] > 0.9
     assert abs(result.effect) < 0.3
     assert result.p > 0.05
+
+
+def test_differences_that_cancel_have_no_effect():
+    treated, control = np.array([1, 1, 1]) / 1497, np.array([0, 0, 3]) / 1497
+    assert paired_test(treated, control).effect == 0
+    assert paired_test(treated * 1e-9, 0 * control).effect == pytest.approx(1e-9 / 1497, 1e-6, 0)
