@@ -66,6 +66,6 @@ random_labels:
 decision_boundaries:
   seeds: 0-19
 controls:
-  common_loss: 1.2
+  common_loss: 1.4  # augmented runs end near 1.0, and up to 1.2
 conventions:
   seeds: 0-1
