@@ -1,6 +1,7 @@
 """The manual's examples run, and its lists are the code's."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def test_the_readmes_example(capsys):
     (example,) = blocks(PAGES[0], "python")
     exec(example, {})
     assert "relative_flatness" in capsys.readouterr().out
+
+
+def test_the_readmes_results_are_the_saved_ones():
+    filled = runpy.run_path(str(PROJECT / "docs" / "fill_readme.py"))["filled"]
+    readme = PAGES[0].read_text()
+    assert "| Baseline |" in readme
+    assert filled(readme, PROJECT / "paper" / "laptop") == readme, "run `make readme`"
 
 
 @pytest.mark.parametrize("example", [b for p in PAGES for b in blocks(p, "yaml") if "extends" in b])
