@@ -91,7 +91,8 @@ def plot_against(
             axes.plot(place, group[measure], ".", color=colour, alpha=0.35)
             axes.plot(medians, color=colour, marker=marker, markersize=3, label=label(name))
         ticks = [f"{level:g}" if numeric else level for level in levels]
-        axes.set_xticks(range(len(levels)), ticks, rotation=45 if len("".join(ticks)) > 21 else 0)
+        crowded = len(ticks) * max(map(len, ticks), default=0) > 25  # the longest sets the spacing
+        axes.set_xticks(range(len(levels)), ticks, rotation=45 if crowded else 0)
         axes.set_xlabel(label(x))
         measure_axis(axes, "y", measure, runs[measure])
     legend(figure)
