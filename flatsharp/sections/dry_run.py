@@ -27,7 +27,7 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
     for notebook, jobs in plans.items():
         for spec in dict.fromkeys(job.spec for job in jobs):
             known, new = spec.data not in problems, spec not in seen
-            stored = known and store.entry(spec.run_id).record() is not None
+            stored = known and (spec not in costs or store.entry(spec.run_id).has_weights())
             seen.add(spec)
             cost = costs.get(spec) if new else None
             rows.append(

@@ -62,7 +62,7 @@ def reproduce(options: Options) -> None:
 
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
     specs = {job.spec.run_id: job.spec for job in missing}
-    untrained = {key: spec for key, spec in specs.items() if not study.store.entry(key).record()}
+    untrained = {key: s for key, s in specs.items() if not study.store.entry(key).has_weights()}
     print(f"{profile.name}: {len(untrained)} runs to train, {len(missing)} to measure", flush=True)
     _check_networks(untrained.values())
     (folder / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, and not hours in

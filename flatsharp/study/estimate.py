@@ -53,7 +53,7 @@ def estimate(job: Job, store: Store, device: torch.device) -> Estimate:
     probes = [*shared.values(), *(probe for probe in job.probes if probe.measure not in ONE_PASS)]
     measuring = timing.forward * sum(_forward_examples(spec, probe) for probe in probes)
     size = MEASURE_BYTES * len(job.probes)
-    if store.entry(spec.run_id).record():
+    if store.entry(spec.run_id).has_weights():
         return Estimate(0, measuring, size)
     steps = len(batch_sizes(examples, spec.batch_size))
     epoch = (examples * timing.step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)

@@ -22,7 +22,11 @@ class Job:
     probes: tuple[Probe, ...] = ()
 
     def missing(self, store: Store) -> "Job | None":
-        """What the store still lacks of this job, or None. A diverged run is not measured."""
+        """What the store still lacks of this job, or None. A diverged run is not measured.
+
+        A job with no probes asks for the weights. A run that needs its weights and has none starts
+        over, so that all its measures are of one network.
+        """
         entry = store.entry(self.spec.run_id)
         record = entry.record()
         if record is None:
@@ -30,6 +34,8 @@ class Job:
         if record["outcome"] == "diverged":
             return None
         probes = tuple(p for p in self.probes if entry.measure(p.key(self.spec)) is None)
+        if (probes or not self.probes) and not entry.has_weights():
+            return self
         return Job(self.spec, probes) if probes else None
 
     def to_json(self) -> dict[str, Any]:
@@ -71,6 +77,8 @@ def perform(
     """Do what is missing of `job`. `on_progress` gets the shares of training and measuring done."""
     spec, device = job.spec, default_device()
     entry = store.entry(spec.run_id)
+    if not entry.has_weights() and not job.missing(store):
+        return  # claiming it would set aside the results of a run that was kept without weights
     with entry.claimed(wait, notify):
         if entry.record() is None:
             _train(spec, entry, device, checkpoint_seconds, on_progress)

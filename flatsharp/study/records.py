@@ -16,8 +16,7 @@ CHECKSUM = "sha256"
 
 
 class DamagedError(ValueError):
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"{path} is damaged ({cause})")
+    """A file is missing, or is not as it was written."""
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
@@ -28,10 +27,12 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-    except (ValueError, FileNotFoundError) as error:
-        raise DamagedError(path, "missing, or not JSON") from error
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path} is missing") from error
+    except ValueError as error:
+        raise DamagedError(f"{path} is damaged (not JSON)") from error
     if not isinstance(record, dict) or record.pop(CHECKSUM, None) != _json_checksum(record):
-        raise DamagedError(path, "wrong checksum")
+        raise DamagedError(f"{path} is damaged (wrong checksum)")
     return record
 
 
@@ -44,10 +45,12 @@ def read_tensors(path: Path) -> State:
         with safetensors.safe_open(path, "pt") as file:
             expected = (file.metadata() or {}).get(CHECKSUM)
             state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    except (SafetensorError, FileNotFoundError) as error:
-        raise DamagedError(path, "missing, or not safetensors") from error
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path} is missing") from error
+    except SafetensorError as error:
+        raise DamagedError(f"{path} is damaged (not safetensors)") from error
     if expected != _tensor_checksum(state):
-        raise DamagedError(path, "wrong checksum")
+        raise DamagedError(f"{path} is damaged (wrong checksum)")
     return state
 
 

@@ -163,7 +163,7 @@ class SlurmExecutor:
         saved = None
         with suppress(FileNotFoundError):
             saved = entry.checkpoint_path.stat().st_mtime_ns
-        mark = (saved, entry.record() is None, len(missing.probes))
+        mark = (saved, entry.has_weights(), len(missing.probes))
         if ended:
             if (error := _error_path(ended.folder, ended.index)).exists():
                 raise JobError(f"{name}: {error.read_text()}. See {ended.log}")

@@ -73,9 +73,14 @@ class Entry:
         """The record of the finished training; None if it is absent or damaged."""
         with suppress(DamagedError, FileNotFoundError):
             record = read_json(self.record_path)
-            if self.weights_path.stat().st_size == record["weights_bytes"]:
+            size = record["weights_bytes"]
+            if not self.weights_path.exists() or self.weights_path.stat().st_size == size:
                 return record
         return None
+
+    def has_weights(self) -> bool:
+        """Whether a new measure needs no training. A run outlives its weights, for its results."""
+        return self.record() is not None and self.weights_path.exists()
 
     def weights(self) -> State:
         return read_tensors(self.weights_path)

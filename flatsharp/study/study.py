@@ -134,12 +134,19 @@ class Study:
         jobs = [Job(spec, tuple(probes)) for specs, probes in requests for spec in specs]
         if self._planning:
             raise Planned(jobs)
-        missing = missing_jobs(jobs, self.store)
         seconds, workers = self.profile.checkpoint_seconds, int(os.environ.get("FLATSHARP_JOBS", 0))
-        with LocalExecutor(missing, self.store, seconds, workers) as executor:
-            executor.wait(job.spec for job in missing)
+        # Weights that turn out to be damaged take the run's other measures with them: look again.
+        while missing := missing_jobs(jobs, self.store):
+            with LocalExecutor(missing, self.store, seconds, workers) as executor:
+                executor.wait(job.spec for job in missing)
         return [results_frame(specs, probes, self.store) for specs, probes in requests]
 
     def model(self, spec: RunSpec) -> nn.Module:
         """The trained network of a stored run, on the CPU and in eval mode."""
-        return stored_model(spec, self.store.entry(spec.run_id), torch.device("cpu"))
+        entry = self.store.entry(spec.run_id)
+        if not entry.has_weights():
+            raise ValueError(
+                f"the store has no weights for {spec.describe()}; "
+                "study.results([spec], []) trains it"
+            )
+        return stored_model(spec, entry, torch.device("cpu"))

@@ -9,8 +9,10 @@ import torch
 from flatsharp.study import jobs
 from flatsharp.study.jobs import Job, missing_jobs, perform
 from flatsharp.study.probes import ALL_MEASURES, Probe, View
+from flatsharp.study.profile_files import load_profile
 from flatsharp.study.results import results_frame
 from flatsharp.study.store import Store
+from flatsharp.study.study import Study
 from flatsharp.training import Circles, Images, RunSpec, ToyData
 
 SPEC = RunSpec(Circles(0.5), "mlp", width=4, epochs=2, batch_size=25, learning_rate=0.1)
@@ -121,6 +123,43 @@ def test_damage_is_named_set_aside_and_redone(store, pattern, harm):
     assert [str(path) in notice for notice in notices] == [True]
     assert damaged in contents(store.root / "damaged").values()
     assert results_frame([SPEC], [LOSS], store).equals(expected)
+
+
+def test_damage_found_while_measuring_leaves_no_column_empty(store):
+    perform(Job(SPEC, (LOSS,)), store, 60)
+    expected = results_frame([SPEC], [LOSS], store).loss[0]
+    flip_a_bit(store.entry(SPEC.run_id).weights_path)
+    runs = Study(load_profile("smoke"), store=store).results([SPEC], [LOSS, FISHER])
+    assert runs.loss[0] == expected
+    assert runs.fisher_rao[0] > 0
+
+
+def test_a_run_without_weights_keeps_its_results(store, monkeypatch):
+    study = Study(load_profile("smoke"), store=store)
+    perform(Job(SPEC, (LOSS,)), store, 60)
+    expected = results_frame([SPEC], [LOSS], store)
+    store.entry(SPEC.run_id).weights_path.unlink()
+    before = contents(store.root)
+    forbid_training(monkeypatch)
+    perform(Job(SPEC, (LOSS,)), store, 60)
+    assert study.results([SPEC], [LOSS]).equals(expected)
+    with pytest.raises(ValueError, match=r"no weights.*trains it"):
+        study.model(SPEC)
+    assert contents(store.root) == before
+
+
+def test_a_new_measure_of_a_run_without_weights_redoes_the_others(store):
+    entry, notices = store.entry(SPEC.run_id), []
+    perform(Job(SPEC, (LOSS,)), store, 60)
+    expected = entry.measure(LOSS.key(SPEC))
+    entry.save_measure(LOSS.key(SPEC), expected | {"value": 123.0})  # as from another processor
+    entry.weights_path.unlink()
+    (job,) = missing_jobs([Job(SPEC, (LOSS, FISHER))], store)
+    perform(job, store, 60, notify=notices.append)
+    assert entry.measure(LOSS.key(SPEC))["value"] == expected["value"]
+    assert job.missing(store) is None
+    assert ["weights.safetensors is missing" in notice for notice in notices] == [True]
+    assert any(b"123.0" in content for content in contents(store.root / "damaged").values())
 
 
 def test_lost_weights_and_a_damaged_checkpoint_are_redone(store):
