@@ -27,12 +27,12 @@ from torch.nn.functional import cross_entropy
 from benchmarks.timing import Row, interleave, print_table
 from flatsharp import Measurement, measure
 from flatsharp.data import load_images
+from flatsharp.measures.catalogue import ONE_PASS
 from flatsharp.models import build_model
 
 Batches = list[tuple[Tensor, Tensor]]
 
 BATCH = 256  # the study's
-ONE_PASS = ["loss", "fisher_rao", "relative_flatness"]
 TOP, TRACE = "hessian_top_eigenvalue", "hessian_trace"
 
 timed = partial(interleave, clock=time.process_time)

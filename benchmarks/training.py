@@ -19,7 +19,7 @@ import torch
 from benchmarks.timing import Row, interleave
 from benchmarks.usual_script import BATCH, CONDITIONS, RATE, WIDTH
 from flatsharp.study.jobs import Job
-from flatsharp.study.local import LocalExecutor
+from flatsharp.study.local import LocalExecutor, usable_cores
 from flatsharp.study.store import Store
 from flatsharp.study.worker import ENVIRONMENT
 from flatsharp.training import Images, RunSpec, load_task
@@ -29,7 +29,7 @@ Precision = Literal["float32", "bfloat16"]
 SIZE = 8000  # images that each run sees: about four minutes in all, on two cores
 PER_CLASS = 400  # at most; a larger size adds epochs
 TARGETS: dict[Precision, float] = {"float32": 1.5, "bfloat16": 2.5}
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 LOADERS = min(CORES // 4, 4)  # on few cores, loader processes would only compete with the threads
 
 

@@ -7,7 +7,13 @@ from typing import Any
 from torch import nn
 
 from flatsharp.measures.borrowing import unwrapped
-from flatsharp.measures.catalogue import DEFAULT_MEASURES, MEASURES, definition_of, settings_for
+from flatsharp.measures.catalogue import (
+    DEFAULT_MEASURES,
+    MEASURES,
+    ONE_PASS,
+    definition_of,
+    settings_for,
+)
 from flatsharp.measures.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures.losses import LossFunction
 from flatsharp.measures.objective import Objective, objective_of
@@ -67,7 +73,7 @@ def measure(
     skipped: dict[str, str] = {}
 
     with objective_of(model, data, loss, seed, progress) as objective:
-        shared = [name for name in names if MEASURES[name].compute is None]
+        shared = [name for name in names if name in ONE_PASS]
         objective.progress.label = ", ".join(shared)
         first = one_pass(objective, shared, layer) if shared else Report({})
         for name in sorted(names, key=lambda name: name not in shared):  # cheap refusals first

@@ -56,6 +56,7 @@ MEASURES = {
         1, complexity.boundary_crossings, {"pairs": 256, "points": 64}, random=True
     ),
 }
+ONE_PASS = [name for name, definition in MEASURES.items() if definition.compute is None]
 DEFAULT_MEASURES = ("loss", "fisher_rao", "relative_flatness", "sam_sharpness")
 _LEAST = {"draws": 2, "pairs": 2, "points": 2, "steps": 1, "max_iterations": 1}  # the counts
 

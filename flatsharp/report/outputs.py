@@ -167,5 +167,4 @@ class Paper:
 
 
 def _show(text: str) -> None:
-
     display({"text/plain": text, "text/html": f"<p>{html.escape(text)}</p>"}, raw=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from flatsharp.study.evaluate import ONE_PASS, VALUES_IN_A_BATCH
+from flatsharp.measures.catalogue import ONE_PASS
+from flatsharp.study.evaluate import VALUES_IN_A_BATCH
 from flatsharp.study.jobs import Job
 from flatsharp.study.probes import Probe, corruptions
 from flatsharp.study.store import Store

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flatsharp import measures
 from flatsharp.data.augment import Augmentation
+from flatsharp.measures.catalogue import ONE_PASS
 from flatsharp.models.transforms import rescale_blocks, scale_logits
 from flatsharp.study.probes import Probe, View, corruptions
 from flatsharp.training.spec import RunSpec
@@ -20,7 +21,6 @@ from flatsharp.training.tasks import as_inputs, load_task
 Result = dict[str, Any]
 Batches = list[tuple[Tensor, Tensor]]
 
-ONE_PASS = {"loss", "fisher_rao", "relative_flatness"}
 VALUES_IN_A_BATCH = {"cpu": 100 * 3 * 32 * 32, "cuda": 500 * 3 * 32 * 32}
 
 

@@ -26,9 +26,12 @@ class JobError(RuntimeError):
     """A job could not be done. All that was finished is in the store."""
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return torch.cuda.device_count() or cores or 1
+    return torch.cuda.device_count() or usable_cores()
 
 
 @dataclass
