@@ -13,7 +13,7 @@ from flatsharp.models.resnet import resnet18
 from flatsharp.models.vgg import vgg19
 from flatsharp.models.vit import ViT
 
-IMAGE_MODELS = ("resnet18", "vgg19", "vit")
+IMAGE_MODELS = {"resnet18": 64, "vgg19": 64, "vit": 512}  # each with its width in the paper
 
 
 def build_model(

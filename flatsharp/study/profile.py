@@ -124,7 +124,7 @@ class Dataset(Section):
     def _buildable(self) -> Self:
         for name, network in self.models.items():
             if name == "vit":
-                check_shape(network.width or 512, self.image_size or 32)
+                check_shape(network.width or IMAGE_MODELS[name], self.image_size or 32)
             if network.pretrained and name not in NETWORKS:
                 raise ValueError(f"{name} has no pretrained form; {' and '.join(NETWORKS)} do")
             if network.pretrained and network.width not in (None, 64):

@@ -10,6 +10,7 @@ from torch import nn
 
 from flatsharp.data import dataset_name
 from flatsharp.errors import unknown
+from flatsharp.models import IMAGE_MODELS
 from flatsharp.study.jobs import Job, missing_jobs, stored_model
 from flatsharp.study.local import LocalExecutor
 from flatsharp.study.probes import Probe, View
@@ -21,7 +22,6 @@ from flatsharp.training import Images, RunSpec
 Request = tuple[Sequence[RunSpec], Sequence[Probe]]
 
 MAX_RUNS = 100_000
-PAPER_WIDTHS = {"resnet18": 64, "vgg19": 64, "vit": 512}
 ON_TEST_IMAGES = {
     "ece",
     "predictions",
@@ -84,7 +84,7 @@ class Study:
             exclude={"seeds", "conditions", "width", "rho", "weight_decay", "train_per_class"}
         )
         return RunSpec(
-            Images(dataset, **data), model, recipe.width or PAPER_WIDTHS[model], **shared
+            Images(dataset, **data), model, recipe.width or IMAGE_MODELS[model], **shared
         )
 
     def conditions(self, seeds: Iterable[int], *pair: str) -> list[RunSpec]:
