@@ -42,15 +42,41 @@ cells = [saved_cells(paper.folder, without="findings")]
 # ## Across settings (C8)
 #
 # Every (setting, seed) outside the main table gives one pair for each regularised condition.
+# Pooling can hide a setting that goes the other way, so each is also counted by itself.
 
 # %%
 SETTING = ["dataset", "model", "batch_size", "learning_rate"]
+expected = dict.fromkeys(SHARPNESS, +1) | RELIABILITY
+signs = pd.Series(expected).drop("disagreement")  # its values share seeds
+
+
+def as_claimed(setting: pd.DataFrame) -> dict[str, Any]:
+    """How many regularised runs differ from their seed's baseline in the claim's direction."""
+    by_seed, plain = setting.set_index("seed"), (setting.condition == "baseline").to_numpy()
+    treated = by_seed.loc[~plain, signs.index]
+    change = treated - by_seed.loc[plain, signs.index].reindex(treated.index)
+    counts = {
+        "baseline_train_accuracy": setting.train_accuracy[plain].mean(),
+        "pairs": len(change.dropna(how="all")),
+    }
+    return counts | (change * signs > 0).sum().where(change.notna().any()).to_dict()
+
+
 runs = saved_runs(paper.folder, "training", "hyperparameter_grid")
 if len(runs):
     main = (*study.profile.main, study.baseline().batch_size, study.baseline().learning_rate)
     outside = runs[[row != main for row in runs[SETTING].itertuples(index=False, name=None)]]
     outside = outside.drop_duplicates([*SETTING, "condition", "seed"])
-    expected = dict.fromkeys(SHARPNESS, +1) | RELIABILITY
+    rows = [
+        dict(zip(SETTING, values, strict=True)) | as_claimed(setting)
+        for values, setting in outside.groupby(SETTING, sort=False)
+    ]
+    if rows:
+        caption = (
+            "Each setting that C8 pools. Of its pairs of a regularised run and its baseline, the "
+            "number in which that run is the sharper, or the better. These are counts, not tests."
+        )
+        paper.table("across_settings", Table.plain(pd.DataFrame(rows), digits=4), caption)
     cells.append(
         paper.claim("C8", paired_cells(outside, expected, settings=SETTING)).assign(claim="C8")
     )
@@ -209,6 +235,12 @@ tally = [
 if len(ids := claims.id[claims.cells == 0]):
     tally.append(f"Not run: {', '.join(ids)}")
 sections = {(m["notebook"], m["settings"]) for m in manifests(paper.folder).values()}
+if len(training):
+    tasks, planned = training.groupby(["dataset", "model"]).ngroups, len(study.profile.pairs)
+    if tasks < planned:
+        tally.append(f"C8 and C9 rest on {tasks} of the profile's {planned} tasks")
+    if len(by_claim["C8"]) and "hyperparameter_grid" not in dict(sections):
+        tally.append("C8 lacks the grid of batch sizes and rates")
 if stale := sorted(
     {name for name, made in sections if made != study.settings_of(name)} - {"findings"}
 ):

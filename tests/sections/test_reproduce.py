@@ -62,6 +62,15 @@ def test_the_wheel_ran_and_wrote_nothing_inside_itself(smoke):
     assert {p: c for p, c in after.items() if p.suffix != ".pyc"} == smoke.installed
 
 
+def test_each_setting_of_c8_is_counted(smoke):
+    counts = read_csv(smoke.out / "tables" / "across_settings.csv").set_index("model").loc["vit"]
+    runs = read_csv(smoke.out / "runs.csv").query("model == 'vit'").set_index("condition")
+    baseline, others = runs.loc["baseline"], runs.drop("baseline")
+    assert counts.pairs == len(others) == 5
+    assert counts.fisher_rao == sum(value > baseline.fisher_rao for value in others.fisher_rao)
+    assert counts.ece == sum(value < baseline.ece for value in others.ece)
+
+
 def test_every_notebook_ran_with_its_plots_inline(smoke):
     assert len(notebooks()) == 12
     for source in notebooks().values():
