@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import tarfile
 from pathlib import Path
 
 import pytest
 
+from flatsharp.report.text import read_csv
 from flatsharp.study import profile
 from flatsharp.study.profile_files import load_profile
+from flatsharp.study.store import Store
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
@@ -28,6 +31,23 @@ def test_the_readmes_results_are_the_saved_ones():
     readme = PAGES[0].read_text()
     assert "| Baseline |" in readme
     assert filled(readme, PROJECT / "paper" / "laptop") == readme, "run `make readme`"
+
+
+def test_the_packed_records_are_those_of_the_saved_results(tmp_path):
+    folder = PROJECT / "paper" / "laptop"
+    with tarfile.open(folder / "records.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        archive.extractall(tmp_path)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    store, compared = Store(tmp_path), 0
+    for run in read_csv(folder / "runs.csv").dropna(subset="loss").itertuples():
+        entry = store.entry(run.run_id)
+        if entry.record() is not None:
+            paths = (tmp_path / "runs" / run.run_id / "measures").glob("loss-*.json")
+            losses = [entry.measure(path.stem)["value"] for path in paths]
+            assert pytest.approx(run.loss) in losses
+            compared += 1
+    assert compared
 
 
 @pytest.mark.parametrize("example", [b for p in PAGES for b in blocks(p, "yaml") if "extends" in b])
