@@ -47,7 +47,8 @@ both = long_form(
 )
 figure = plot_against(both, "label_noise", SHARPNESS, series="measured_on")
 caption = f"Sharpness against the share of labels redrawn at random. {describe(runs)}."
-paper.figure("random_labels", figure, f"{caption} Relative flatness does not use the labels.")
+key = "Dots are runs; lines join medians. Relative flatness does not use the labels."
+paper.figure("random_labels", figure, f"{caption} {key}")
 
 fitted = (
     f"{(runs.train_accuracy == 1).sum()} of {len(runs)} runs fit all the labels they were given."

@@ -72,7 +72,7 @@ for model, group in runs.groupby("model", sort=False):
         paper.figure(
             "augmented_sharpness",
             plot_against(group, "measured_on", SHARPNESS, "condition"),
-            caption,
+            f"{caption} Dots are runs; lines join medians.",
         )
         paper.claim("C7", cells)
 

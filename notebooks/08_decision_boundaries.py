@@ -71,7 +71,8 @@ paper.figure("decision_boundaries", figure, f"{caption} The factor is the inner 
 
 # %%
 caption = f"Sharpness as the classes move closer. {describe(runs)}."
-paper.figure("boundary_sharpness", plot_against(runs, "factor", SHARPNESS), caption)
+figure = plot_against(runs, "factor", SHARPNESS)
+paper.figure("boundary_sharpness", figure, f"{caption} Dots are runs; lines join medians.")
 columns = ["train_accuracy", "test_accuracy", "loss", *SHARPNESS]
 paper.table("decision_boundaries", summarise(runs, "factor", columns), caption)
 cells = paper.claim("C10", trend_cells(runs, "factor", SHARPNESS))

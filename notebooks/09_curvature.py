@@ -148,7 +148,7 @@ caption = f"Curvature against SAM's radius. {describe(sweep)}.{reliability_note(
 paper.figure(
     "curvature_rho",
     plot_against(sweep, "rho", [*HESSIAN, "fisher_rao", *ADAPTIVE, "relative_flatness"]),
-    caption,
+    f"{caption} Dots are runs; lines join medians.",
 )
 paper.table("curvature_rho", summarise(sweep, "rho", [*SHARPNESS, *HESSIAN, *ADAPTIVE]), caption)
 
