@@ -10,6 +10,7 @@ import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
 
 from flatsharp.files import write_atomically
 from flatsharp.sections.catalogue import Call, read_notebook
@@ -37,8 +38,7 @@ class OwnKernel(AsyncKernelManager):
 def execute(call: Call, folder: Path) -> None:
     """Keep the executed notebook in `folder`; one that fails goes beside the last good one."""
     done, failed = (folder / f"{call.stem}{suffix}.ipynb" for suffix in ("", ".failed"))
-    for name in ("papermill", "blib2to3", "traitlets"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    _quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         source, result = Path(scratch) / "source.ipynb", Path(scratch) / "result.ipynb"
         nbformat.write(read_notebook(call.path), source)
@@ -64,6 +64,17 @@ def execute(call: Call, folder: Path) -> None:
             ) from error
         _keep(result, done)
     failed.unlink(missing_ok=True)
+
+
+def _quieten_libraries() -> None:
+    for name in ("papermill", "blib2to3", "traitlets"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ctrl-C can abandon a cell's task, which then finds the kernel dead and logs a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], DeadKernelError))
 
 
 def _check_finished(notebook: Any) -> None:
