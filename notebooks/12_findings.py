@@ -224,7 +224,9 @@ claims = pd.DataFrame(
 paper.csv("claims.csv", claims)
 paper.place("verdicts")
 caption = "The verdict on each claim, with the number of its cells that are significant either way."
-paper.table("verdicts", claims.drop(columns="sentence"), caption)
+table = Table.plain(claims.drop(columns="sentence"))
+table.shown.loc[claims.cells == 0, "verdict"] = "not run"
+paper.table("verdicts", table, caption)
 
 # %%
 tally = [
