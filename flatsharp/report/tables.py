@@ -41,10 +41,19 @@ class Table:
         half = math.ceil(len(rest) / 2)
         wide = self.shown.map(len).max().sum() > CHARACTERS_IN_A_LINE and len(rest) > 4
         wide = wide and 2 * len(self.shown) <= ROWS_ON_A_PAGE
-        panels = [rest[:half], rest[half:]] if wide else [rest]
-        bodies = [self._tabular(self.shown[keys + panel]).rstrip() for panel in panels]
+        panels = self._panels(keys, rest[:half], rest[half:]) if wide else [self.shown]
+        bodies = [self._tabular(panel).rstrip() for panel in panels]
         body = "\\par\\medskip\n".join(f"\\fitwidth{{%\n{body}}}" for body in bodies)
         return f"\\begin{{result}}\n{caption}\n{body}\n\\end{{result}}\n"
+
+    def _panels(self, keys: list[str], upper: list[str], lower: list[str]) -> list[pd.DataFrame]:
+        """A row with values in one panel only is left out of the other, if keys identify it."""
+        entry = (self.shown.iloc[:, 0] != "").cumsum()  # a blank key continues the row above
+        filled = (self.shown != MISSING).groupby(entry).transform("any")
+        above, below = filled[upper].any(axis=1), filled[lower].any(axis=1)
+        always = ~(above | below) | (not keys)
+        panels = [(above | always, upper), (below | always, lower)]
+        return [self.shown.loc[rows, keys + columns] for rows, columns in panels if rows.any()]
 
     def _tabular(self, shown: pd.DataFrame, environment: str | None = None) -> str:
         # A table that runs over pages cannot be scaled to the line, so its long texts wrap.

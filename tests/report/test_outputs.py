@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from flatsharp.report.outputs import Origin, Paper, slug
 from flatsharp.report.pdf import NoLatexError, build_pdf
 from flatsharp.report.saved import retrained
-from flatsharp.report.tables import summarise
+from flatsharp.report.tables import Table, summarise
 from flatsharp.report.text import number, read_csv, to_csv
 
 NAME = r"a_b % c & #1 $x$ {y} \input{z} ~^ <é>"
@@ -39,6 +39,32 @@ def test_a_wide_table_is_set_in_two_panels_that_hold_every_column():
     measures = {f"measure_{index}": [1.5e-5, 2.5e-5] for index in range(10)}
     text = summarise(runs([1, 2], **measures), "condition", list(measures)).to_latex("", "name")
     assert (text.count("toprule"), text.count("SAM"), text.count("2.00e$-$5")) == (2, 2, 10)
+
+
+def test_a_panel_leaves_out_the_rows_that_only_the_other_fills():
+    value, dashes = ["1234567890" * 3] * 3, ["–"] * 3
+    rows = [
+        ["whole", *value, *value],
+        ["lower", *dashes, *value],
+        ["", *dashes, *value],
+        ["continued", *dashes, *value],
+        ["", *value, *dashes],
+        ["empty", *dashes, *dashes],
+    ]
+    shown = pd.DataFrame(rows, columns=list("abcdefg"))
+    panels = Table(shown, shown, left=1).to_latex("", "name").split("midrule")[1:]
+    names = [
+        [
+            row.split("&")[0].strip()
+            for row in p.splitlines()
+            if " & " in row and "heading" not in row
+        ]
+        for p in panels
+    ]
+    assert names == [
+        ["whole", "continued", "", "empty"],
+        ["whole", "lower", "", "continued", "", "empty"],
+    ]
 
 
 def test_one_seed_shows_no_nan():
