@@ -131,15 +131,18 @@ if len(effects):
         "sam_effects", Table(data, shown.assign(measure=shown.measure.map(label)), left=1), caption
     )
 
-    def moved(outcome: str) -> str:
-        found = effects[(effects.outcome == outcome) & (effects.group == effects.group.iloc[0])]
-        return ", ".join(found.measure.map(label)) or "no measure"
+    def moved(cells: pd.DataFrame, outcome: str) -> str:
+        found = cells.measure[cells.outcome == outcome]
+        if len(found) == len(MEASURES):
+            return "every measure"
+        return ", ".join(found.map(label)) or "no measure"
 
-    paper.text(
-        "sam_effects",
-        f"Significantly higher under {effects.group.iloc[0]} than without SAM: {moved('for')}. "
-        f"Significantly lower: {moved('against')}.",
-    )
+    sentences = [
+        f"{group}, against the same without SAM: significantly higher in {moved(cells, 'for')}; "
+        f"lower in {moved(cells, 'against')}."
+        for group, cells in effects.groupby("group", sort=False)
+    ]
+    paper.text("sam_effects", " ".join(sentences))
 worst = {"adaptive_sharpness_worst": -1}
 cells = paper.claim("C14", [cell for group, a, b in pairs for cell in compare(a, b, worst, group)])
 

@@ -71,6 +71,13 @@ def test_each_setting_of_c8_is_counted(smoke):
     assert counts.ece == sum(value < baseline.ece for value in others.ece)
 
 
+def test_sams_effects_are_told_for_each_column_of_their_table(smoke):
+    conditions = read_csv(smoke.out / "tables" / "sam_effects.csv").columns.drop("measure")
+    sentences = (smoke.out / "text" / "sam_effects.tex").read_text().split(". ")
+    assert len(conditions) == 3
+    assert [sentence.split(",")[0] for sentence in sentences] == list(conditions)
+
+
 def test_every_notebook_ran_with_its_plots_inline(smoke):
     assert len(notebooks()) == 12
     for source in notebooks().values():
