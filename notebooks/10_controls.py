@@ -111,10 +111,10 @@ note = shortfall(stopped, stopped.outcome != "finished")
 paper.table(
     "equal_loss_stopped",
     table,
-    f"Runs stopped on first reaching a training loss of {common:g}. {note}",
+    f"{describe(stopped)}, but stopped on first reaching a training loss of {common:g}. {note}",
 )
 
-table = summarise(scaled, "condition", ["logit_scale", "loss", *SHARPNESS], marks("scaled"))
+table = summarise(scaled, "condition", ["logit_scale", *SHARPNESS], marks("scaled"))
 note = shortfall(scaled, missed)
 paper.table(
     "equal_loss_scaled",
