@@ -18,7 +18,9 @@ seeds = None  # such as "10,11"; None takes the profile's
 out = None  # the output folder; None is paper/<profile>
 
 # %%
-import torch
+import numpy as np
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 
 from flatsharp.report import SHARPNESS, describe, plot_against, summarise, trend_cells
 from flatsharp.report.figures import panels
@@ -43,29 +45,27 @@ specs = [
     for factor in sorted(settings.factors)
     for seed in study.seeds(settings)
 ]
-runs = study.results(specs, study.probes(*SHARPNESS))
+shown = [spec for spec in specs if spec.seed == specs[0].seed]
+runs, maps = study.gather((specs, study.probes(*SHARPNESS)), (shown, [study.probe("decision_map")]))
 paper.runs(runs)
 
 # %%
-shown = [spec for spec in specs if spec.seed == specs[0].seed]
-line = torch.linspace(-1.25, 1.25, 151)
-plane = torch.stack(torch.meshgrid(line, line, indexing="xy"), dim=-1)
 figure, all_axes = panels(len(shown), columns=5, height=1.4, sharex=True, sharey=True)
-for axes, spec in zip(all_axes, shown, strict=True):
-    with torch.no_grad():
-        inner = study.model(spec)(plane).softmax(-1)[..., 1]
-    image = axes.imshow(
-        inner, cmap="PuOr", vmin=0, vmax=1, extent=(-1.25, 1.25) * 2, origin="lower", alpha=0.6
-    )
-    if inner.min() < 0.5 < inner.max():
-        axes.contour(line, line, inner, [0.5], colors="black", linewidths=0.6)
+colours = ScalarMappable(Normalize(0, 1), "PuOr")
+for axes, spec, run in zip(all_axes, shown, maps.to_dict("records"), strict=True):
+    if isinstance(found := run.get("decision_map_detail"), dict):  # neither skipped nor diverged
+        line, inner = found["line"], np.array(found["grid"])
+        extent = (line[0], line[-1]) * 2
+        axes.imshow(inner, colours.cmap, colours.norm, extent=extent, origin="lower", alpha=0.6)
+        if inner.min() < 0.5 < inner.max():
+            axes.contour(line, line, inner, [0.5], colors="black", linewidths=0.6)
     train = spec.task().train
     for target, face in enumerate(("white", "black")):
         axes.plot(
             *train.inputs[train.targets == target].T, "o", ms=2.5, mfc=face, mec="black", mew=0.4
         )
     axes.set(title=f"factor {spec.data.factor:g}", xticks=[], yticks=[])
-figure.colorbar(image, ax=all_axes, shrink=0.7, label="p(inner)")
+figure.colorbar(colours, ax=all_axes, shrink=0.7, alpha=0.6, label="p(inner)")
 caption = f"The training points and the learned boundary for seed {specs[0].seed}."
 paper.figure("decision_boundaries", figure, f"{caption} The factor is the inner circle's radius.")
 

@@ -163,6 +163,18 @@ def _landscape(subject: Subject, points: int, extent: float) -> Result:
     return {"detail": [[_finite(loss) for loss in row] for row in grid.tolist()]}
 
 
+def _decision_map(subject: Subject) -> Result:
+    """The probability of class 1 on a grid around the unit circle: a row for each y, along x."""
+    if subject.task.train.inputs.shape[1:] != (2,) or subject.task.outputs != 2:
+        name = subject.spec.data.name
+        raise ValueError(f"decision_map needs two classes in a plane, which {name} is not")
+    line = torch.linspace(-1.25, 1.25, 151)
+    plane = torch.cartesian_prod(line, line).flip(1)
+    logits = measures.predict_logits(subject.model(), subject.batch(plane, torch.zeros(len(plane))))
+    grid = logits.double().softmax(1)[:, 1].view(len(line), -1).round(decimals=4)
+    return {"detail": {"line": line.tolist(), "grid": grid.tolist()}}
+
+
 _STUDY_MEASURES: dict[str, Callable[..., Result]] = {
     "accuracy": lambda s: {"value": _accuracy(s.logits, s.targets)},
     "predictions": lambda s: {"detail": s.logits.argmax(1).tolist()},
@@ -172,5 +184,6 @@ _STUDY_MEASURES: dict[str, Callable[..., Result]] = {
     "corruption_accuracy": _corruption_accuracy,
     "adversarial_accuracy": _adversarial_accuracy,
     "landscape": _landscape,
+    "decision_map": _decision_map,
     "logit_scale": lambda s: {"value": s.logit_scale},
 }

@@ -26,6 +26,7 @@ STUDY_MEASURES = {
     "corruption_accuracy": StudyMeasure(),
     "adversarial_accuracy": StudyMeasure(defaults={"radius": 1, "steps": 10}),
     "landscape": StudyMeasure(defaults={"points": 51, "extent": 1.0}),
+    "decision_map": StudyMeasure(),
     "logit_scale": StudyMeasure(),
 }
 ALL_MEASURES: dict[str, Any] = {**MEASURES, **STUDY_MEASURES}

@@ -31,7 +31,7 @@ def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Stor
         frame["relative_flatness_summed"] = frame.relative_flatness * frame.batches
     if "predictions" in columns:
         frame["disagreement"] = disagreement(specs, [row.get("predictions_detail") for row in rows])
-    return frame.drop(columns=["predictions", "landscape"], errors="ignore")
+    return frame.drop(columns=["predictions", "landscape", "decision_map"], errors="ignore")
 
 
 def disagreement(specs: Sequence[RunSpec], predictions: Sequence[list[int] | None]) -> list[float]:

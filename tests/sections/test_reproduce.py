@@ -153,3 +153,12 @@ def test_a_second_call_trains_nothing_and_keeps_the_other_outputs(smoke):
     assert "0 runs to train, 0 to measure" in output
     assert contents(smoke.store) == store
     assert contents(smoke.out, "*.csv") == tables
+
+
+def test_a_store_without_weights_gives_the_whole_study(smoke, tmp_path):
+    weightless = shutil.ignore_patterns("*.safetensors")
+    store = shutil.copytree(smoke.store, tmp_path / "records", ignore=weightless)
+    before = contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")
+    assert "0 runs to train, 0 to measure" in smoke.run("--store", store)
+    assert (contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")) == before
+    assert not contents(store, "*.safetensors")

@@ -109,6 +109,21 @@ def test_disagreement_is_the_mean_over_the_other_seeds():
     np.testing.assert_equal(disagreement(specs, predictions), [0.5, 0.375, 0.625, np.nan, np.nan])
 
 
+def test_the_decision_map_of_a_linear_classifier():
+    spec, linear = RunSpec(Circles(0.5), "mlp", 8, 1, 10, 0.1), torch.nn.Linear(2, 2, bias=False)
+    linear.weight.data = torch.tensor([[0.0, 0.0], [3.0, -1.0]])
+    ((_, result),) = evaluate(spec, linear, [Probe("decision_map", "decision_map")])
+    line, grid = result["detail"]["line"], np.array(result["detail"]["grid"])
+    assert line[0] < -1 < 1 < line[-1]
+    x, y = np.meshgrid(line, line)
+    assert grid == pytest.approx(1 / (1 + np.exp(y - 3 * x)), abs=1e-4)
+
+
+def test_images_have_no_decision_map(model):
+    with pytest.raises(ValueError, match="two classes in a plane, which digits is not"):
+        take(model, "decision_map")
+
+
 def test_a_diverged_run_keeps_its_row(store):
     sound = RunSpec(Circles(0.5), "mlp", width=8, epochs=5, batch_size=10, learning_rate=0.1)
     specs, probes = [sound, sound.replace(learning_rate=1e30)], [Probe("loss", "loss")]
