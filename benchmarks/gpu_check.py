@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from flatsharp import measures
+from flatsharp._compute.worker import ENVIRONMENT, configure_torch
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
-from flatsharp.study.worker import ENVIRONMENT, configure_torch
 from flatsharp.training import RunSpec, Task, Trainer, load_task, network, train
 from flatsharp.training.loop import State
 from flatsharp.training.streams import stream

@@ -27,7 +27,7 @@ from torch.nn.functional import cross_entropy
 from benchmarks.timing import Row, interleave, print_table
 from flatsharp import Measurement, measure
 from flatsharp.data import load_images
-from flatsharp.measures.catalogue import ONE_PASS
+from flatsharp.measures.api import ONE_PASS
 from flatsharp.models import build_model
 
 Batches = list[tuple[Tensor, Tensor]]

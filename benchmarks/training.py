@@ -18,10 +18,10 @@ import torch
 
 from benchmarks.timing import Row, interleave
 from benchmarks.usual_script import BATCH, CONDITIONS, RATE, WIDTH
-from flatsharp.study.jobs import Job
-from flatsharp.study.local import LocalExecutor, usable_cores
-from flatsharp.study.store import Store
-from flatsharp.study.worker import ENVIRONMENT
+from flatsharp._compute.jobs import Job
+from flatsharp._compute.local import LocalExecutor, usable_cores
+from flatsharp._compute.store import Store
+from flatsharp._compute.worker import ENVIRONMENT
 from flatsharp.training import Images, RunSpec, load_task
 
 Precision = Literal["float32", "bfloat16"]

@@ -1,7 +1,10 @@
-"""Wording shared by the errors that name a wrong choice."""
+"""The wording of a wrong choice, and the checks of a number, that all errors share."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> str:
@@ -14,3 +17,31 @@ def unknown(kind: str, given: object, choices: Iterable[str]) -> str:
     nearest = get_close_matches(str(given).lower(), names, n=1, cutoff=0.4)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
     return f"unknown {kind} {given!r}{hint} Choices: {', '.join(names)}"
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> Any:
+    """`value`, if it is among `choices`."""
+    if value not in list(choices):
+        raise ValueError(unknown(name, value, choices))
+    return value
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    """`value` as an int, if it is a whole number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not least <= int(value) <= most:
+        bound = f"least {least}" if int(value) < least else f"most {most}"
+        raise ValueError(f"{name} must be at {bound}, not {value}")
+    return int(value)
+
+
+def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """`value` as a float, if it is finite and positive."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not (0 < number < math.inf or (or_zero and number == 0)):
+        bound = "at least" if or_zero else "above"
+        raise ValueError(f"{name} must be finite and {bound} 0, not {value}")
+    return number

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from flatsharp._compute.store import Store
 from flatsharp.report.text import read_csv
 from flatsharp.study import profile
 from flatsharp.study.profile_files import load_profile
-from flatsharp.study.store import Store
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flatsharp.data._readers.decode import MAX_IMAGE_SIZE
+    from flatsharp.data._readers.download import fetch
     from flatsharp.data.catalogue import DATASETS, FETCHABLE, dataset_name
     from flatsharp.data.corrupted import CorruptionSet, corruption_set
-    from flatsharp.data.decode import MAX_IMAGE_SIZE
-    from flatsharp.data.download import fetch
     from flatsharp.data.load import load_images
     from flatsharp.data.split import ImageSet, Split
 
@@ -29,8 +29,8 @@ _HOMES = {
     "dataset_name": "catalogue",
     "CorruptionSet": "corrupted",
     "corruption_set": "corrupted",
-    "MAX_IMAGE_SIZE": "decode",
-    "fetch": "download",
+    "MAX_IMAGE_SIZE": "_readers.decode",
+    "fetch": "_readers.download",
     "load_images": "load",
     "ImageSet": "split",
     "Split": "split",

@@ -8,12 +8,12 @@ from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
-from flatsharp.data.cache import Entry, cached
+from flatsharp.data._readers.cache import Entry, cached
+from flatsharp.data._readers.decode import decode
+from flatsharp.data._readers.lookup import find_corruptions
+from flatsharp.data._readers.official import open_official
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.data.corruptions import CORRUPTIONS, FOR_SMALL_IMAGES, SEVERITIES, VERSION, corrupt
-from flatsharp.data.decode import decode
-from flatsharp.data.lookup import find_corruptions
-from flatsharp.data.official import open_official
 from flatsharp.data.split import ImageSet, Split, check_count
 
 SMALL_SIDE = 16

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flatsharp.data.cache import Entry, cached
+from flatsharp.data._readers.cache import Entry, cached
+from flatsharp.data._readers.decode import MAX_IMAGE_SIZE, Example, decode
+from flatsharp.data._readers.download import fetch
+from flatsharp.data._readers.layouts import Folders, Layout, Listing
+from flatsharp.data._readers.lookup import data_folder, find_dataset
+from flatsharp.data._readers.tree import DataError
 from flatsharp.data.catalogue import DATASETS, PUBLISHED, dataset_name
-from flatsharp.data.decode import MAX_IMAGE_SIZE, Example, decode
-from flatsharp.data.download import fetch
-from flatsharp.data.layouts import Folders, Layout, Listing
-from flatsharp.data.lookup import data_folder, find_dataset
 from flatsharp.data.split import ImageSet, Split, check_count, first_of_each_class
-from flatsharp.data.tree import DataError
 from flatsharp.errors import unknown
 
 DIGITS_TRAIN_PER_CLASS = 30

@@ -1,10 +1,9 @@
 """Sharpness, reliability and complexity of any `torch.nn.Module`."""
 
+from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures.adversarial import adversarial_accuracy
-from flatsharp.measures.api import measure
+from flatsharp.measures.api import MEASURES, measure
 from flatsharp.measures.calibration import expected_calibration_error, logit_scale_for_loss
-from flatsharp.measures.catalogue import MEASURES
-from flatsharp.measures.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures.landscape import loss_landscape
 from flatsharp.measures.predictions import predict_logits
 from flatsharp.measures.results import Measurement, Report

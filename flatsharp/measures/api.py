@@ -2,25 +2,36 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from flatsharp.measures.borrowing import unwrapped
-from flatsharp.measures.catalogue import (
-    DEFAULT_MEASURES,
-    MEASURES,
-    ONE_PASS,
-    definition_of,
-    settings_for,
+from flatsharp import register
+from flatsharp.errors import one_of
+from flatsharp.measures import (  # noqa: F401
+    complexity,
+    fisher_rao,
+    hessian,
+    norms,
+    perturbation,
+    relative_flatness,
 )
-from flatsharp.measures.checks import NonFiniteError, NotApplicableError
-from flatsharp.measures.losses import LossFunction
-from flatsharp.measures.objective import Objective, objective_of
-from flatsharp.measures.one_pass import one_pass
-from flatsharp.measures.output_layer import named_layer
-from flatsharp.measures.randomness import stream
+from flatsharp.measures._objective.borrowing import unwrapped
+from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
+from flatsharp.measures._objective.losses import LossFunction
+from flatsharp.measures._objective.objective import Objective, objective_of
+from flatsharp.measures._objective.output_layer import named_layer
+from flatsharp.measures._objective.randomness import stream
+from flatsharp.measures.loss import one_pass
 from flatsharp.measures.results import Measurement, Report
+from flatsharp.register import Part
+
+MEASURES = {
+    k: part for k, part in register.measure.parts.items() if part.takes != "run" and not part.file
+}
+ONE_PASS = [name for name, part in MEASURES.items() if part.takes == "pass"]
+DEFAULT_MEASURES = ("loss", "fisher_rao", "relative_flatness", "sam_sharpness")
 
 
 def measure(
@@ -42,8 +53,8 @@ def measure(
         model: Any module. Its parameters that require gradients are θ.
         data: A DataLoader, any iterable of `(inputs, targets)` batches or of dicts with `labels`,
             or one such batch. It is read once and held in memory.
-        measures: Names from `flatsharp.measures.MEASURES`. The default is `loss`, `fisher_rao`,
-            `relative_flatness` and `sam_sharpness`, less any that does not apply.
+        measures: Names from `flatsharp.measures.MEASURES`, or registered ones. The default is
+            `loss`, `fisher_rao`, `relative_flatness` and `sam_sharpness`, where they apply.
         loss: `"cross_entropy"`, `"mse"`, or a function of float64 outputs and the targets that
             gives one loss for each example.
         seed: Decides every random draw. Each measure has a stream of its own.
@@ -66,21 +77,23 @@ def measure(
     names = _names(measures)
     if options is not None and not isinstance(options, Mapping):
         raise TypeError("options must be a dict by measure, like {'sam_sharpness': {'draws': 20}}")
-    settings = {name: settings_for(name, given) for name, given in (options or {}).items()}
+    settings = {name: _part(name).settings(given) for name, given in (options or {}).items()}
     unwrapped(model)  # refuses what is no module
     layer = None if output_layer is None else named_layer(model, output_layer)
     found: dict[str, Measurement] = {}
     skipped: dict[str, str] = {}
 
     with objective_of(model, data, loss, seed, progress) as objective:
-        shared = [name for name in names if name in ONE_PASS]
+        shared = {name: settings.get(name, {}) for name in names if name in ONE_PASS}
         objective.progress.label = ", ".join(shared)
         first = one_pass(objective, shared, layer) if shared else Report({})
         for name in sorted(names, key=lambda name: name not in shared):  # cheap refusals first
             try:
                 if name in first.skipped:
                     raise NotApplicableError(first.skipped[name])
-                found[name] = first.get(name) or _compute(objective, name, seed, settings)
+                found[name] = first.get(name) or _compute(
+                    objective, _part(name), seed, settings.get(name, {})
+                )
             except NotApplicableError as error:
                 if measures is not None:
                     raise NotApplicableError(f"{name} does not apply: {error}") from error.__cause__
@@ -103,15 +116,24 @@ def _names(measures: str | Iterable[str] | None) -> list[str]:
     if not names:
         raise ValueError("measures is empty: name at least one, or leave it out for the defaults")
     for name in names:
-        definition_of(name)
+        _part(name)
     return list(dict.fromkeys(names))
 
 
-def _compute(
-    objective: Objective, name: str, seed: int, settings: Mapping[str, dict[str, Any]]
-) -> Measurement:
-    definition = MEASURES[name]
-    assert definition.compute is not None
-    objective.progress.label = name
-    generators = [stream(seed, name)] if definition.random else []
-    return definition.compute(objective, *generators, **settings.get(name, definition.defaults))
+def _part(name: str) -> Part:
+    parts = {k: part for k, part in register.measure.parts.items() if part.takes != "run"}
+    return parts[one_of("measure", name, parts)]
+
+
+def _compute(objective: Objective, part: Part, seed: int, options: dict[str, Any]) -> Measurement:
+    objective.progress.label = part.name
+    if part.takes == "objective":
+        return part(objective, *[stream(seed, part.name)] * part.random, **options)
+    # A user's function gets a model and batches of its own, and may change or differentiate them.
+    with objective.lent(stream(seed, part.name).initial_seed()) as (model, batches):
+        found = part(model, batches, **options)
+    if isinstance(found, Real) or (isinstance(found, Tensor) and found.numel() == 1):
+        return Measurement(float(found.detach() if isinstance(found, Tensor) else found))
+    if not isinstance(found, Measurement):
+        raise part.error(f"returned {found!r:.60}, not one number or a Measurement")
+    return found

@@ -7,8 +7,12 @@ import torch
 from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
-from flatsharp.measures.checks import positive_number, require_finite, whole_number
-from flatsharp.measures.losses import class_labels, cross_entropy
+from flatsharp import register
+from flatsharp.errors import positive_number, whole_number
+from flatsharp.measures._objective.checks import require_finite
+from flatsharp.measures._objective.losses import class_labels, cross_entropy
+from flatsharp.measures.results import Result, Run
+from flatsharp.register import Count
 
 
 def expected_calibration_error(logits: Any, labels: Any, bins: int = 15) -> float:
@@ -26,6 +30,11 @@ def expected_calibration_error(logits: Any, labels: Any, bins: int = 15) -> floa
     errors = (logits.argmax(1) == labels).double() - confidence
     places = (confidence * bins).ceil().long() - 1
     return float(torch.bincount(places, errors).abs().sum()) / len(labels)
+
+
+@register.measure("ece", label="ECE", takes="run", needs="classes", split="test", unit="difference")
+def _of_run(run: Run, bins: Count = 15) -> Result:
+    return {"value": expected_calibration_error(run.logits, run.targets, bins)}
 
 
 def logit_scale_for_loss(logits: Any, labels: Any, target: float) -> float | None:

@@ -3,13 +3,23 @@
 import torch
 from torch import Tensor
 
-from flatsharp.measures.checks import NotApplicableError, require_finite
-from flatsharp.measures.derivatives import gradients
-from flatsharp.measures.objective import Objective
-from flatsharp.measures.randomness import content_digests
+from flatsharp import register
+from flatsharp.measures._objective.checks import NotApplicableError, require_finite
+from flatsharp.measures._objective.derivatives import gradients
+from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.randomness import content_digests
 from flatsharp.measures.results import Measurement
+from flatsharp.register import Draws
 
 
+@register.measure(
+    "input_jacobian_norm",
+    label="Input Jacobian norm",
+    takes="objective",
+    needs="continuous",
+    split="test",
+    cost=20,
+)
 def input_jacobian_norm(objective: Objective) -> Measurement:
     """The mean Frobenius norm of ∂p/∂x (Novak et al., 2018), by a backward pass for each class."""
     features, sums = continuous_inputs(objective), []
@@ -27,8 +37,16 @@ def input_jacobian_norm(objective: Objective) -> Measurement:
     return Measurement(objective.mean(sums))
 
 
+@register.measure(
+    "boundary_crossings",
+    takes="objective",
+    needs="continuous",
+    split="test",
+    random=True,
+    cost=lambda pairs, points, examples: pairs * points / examples,
+)
 def boundary_crossings(
-    objective: Objective, generator: torch.Generator, pairs: int, points: int
+    objective: Objective, generator: torch.Generator, pairs: Draws = 256, points: Draws = 64
 ) -> Measurement:
     """The mean number of changes of predicted class on the line between two examples.
 

@@ -1,16 +1,20 @@
 """Products with the Hessian of the mean loss (Pearlmutter, 1994), and the measures made of them."""
 
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from flatsharp.measures.derivatives import gradients
-from flatsharp.measures.fast_layers import fast_layers
-from flatsharp.measures.objective import Objective
-from flatsharp.measures.randomness import normal_like
+from flatsharp import register
+from flatsharp.errors import positive_number
+from flatsharp.measures._objective.derivatives import gradients
+from flatsharp.measures._objective.fast_layers import fast_layers
+from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.randomness import normal_like
+from flatsharp.measures._spectrum import hutchinson, lanczos_top
 from flatsharp.measures.results import Measurement
-from flatsharp.measures.spectrum import hutchinson, lanczos_top
+from flatsharp.register import Count, Draws, Positive
 
 
 class Hessian:
@@ -54,8 +58,19 @@ class Hessian:
         return [torch.empty_like(weight).copy_(part) for weight, part in parts]
 
 
+@register.measure(
+    "hessian_top_eigenvalue",
+    label="Top eigenvalue",
+    version=2,
+    takes="objective",
+    random=True,
+    cost=120,
+)
 def hessian_top_eigenvalue(
-    objective: Objective, generator: torch.Generator, tolerance: float, max_iterations: int
+    objective: Objective,
+    generator: torch.Generator,
+    tolerance: Positive = 1e-3,
+    max_iterations: Count = 100,
 ) -> Measurement:
     """The algebraically largest eigenvalue of ∇²L."""
     start = normal_like(objective.theta, generator)
@@ -64,8 +79,14 @@ def hessian_top_eigenvalue(
         return lanczos_top(Hessian(objective).times, start, tolerance, steps)
 
 
+@register.measure(
+    "hessian_trace", version=2, takes="objective", random=True, cost=lambda draws, **_: 8 * draws
+)
 def hessian_trace(
-    objective: Objective, generator: torch.Generator, draws: int, tolerance: float | None
+    objective: Objective,
+    generator: torch.Generator,
+    draws: Draws = 100,
+    tolerance: Annotated[float | None, positive_number] = None,
 ) -> Measurement:
     """The trace of ∇²L."""
     theta, hessian = objective.theta, Hessian(objective)

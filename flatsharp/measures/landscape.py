@@ -1,15 +1,19 @@
 """The loss on a random plane through the weights."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flatsharp.measures.checks import positive_number, whole_number
-from flatsharp.measures.objective import Objective, objective_of
-from flatsharp.measures.randomness import normal_like, stream
+from flatsharp import register
+from flatsharp.errors import positive_number, whole_number
+from flatsharp.measures._objective.objective import Objective, objective_of
+from flatsharp.measures._objective.randomness import normal_like, stream
+from flatsharp.measures.results import Result, Run
+from flatsharp.register import Positive
 
 
 def loss_landscape(
@@ -37,6 +41,16 @@ def loss_landscape(
                     loss = objective.mean_loss()
                 grid[row, column] = loss if math.isfinite(loss) else math.inf
     return grid
+
+
+@register.measure("landscape", takes="run", needs="classes", cost=lambda points, **_: points**2)
+def _of_run(
+    run: Run,
+    points: Annotated[int, partial(whole_number, least=3, most=1001)] = 51,
+    extent: Positive = 1.0,
+) -> Result:
+    grid = loss_landscape(run.model, run.batches, points, extent, run.seed).tolist()
+    return {"detail": [[loss if math.isfinite(loss) else None for loss in row] for row in grid]}
 
 
 def _direction(objective: Objective, generator: torch.Generator) -> Tensor:

@@ -2,20 +2,26 @@
 
 import math
 
-from flatsharp.measures.objective import Objective
+from flatsharp import register
+from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures.results import Measurement
 
 
+@register.measure("weight_norm", takes="objective")
 def weight_norm(objective: Objective) -> Measurement:
     """‖θ‖, over the trainable parameters."""
     return Measurement(float(objective.theta.double().norm()))
 
 
+@register.measure("gradient_norm", takes="objective", cost=3.5)
 def gradient_norm(objective: Objective) -> Measurement:
     """‖∇L‖."""
     return Measurement(objective.gradient_norm)
 
 
+@register.measure(
+    "sam_sharpness_linear", label="SAM sharpness (linear)", takes="objective", cost=3.5
+)
 def sam_sharpness_linear(objective: Objective) -> Measurement:
     """√(2/π)·‖∇L‖/√d: the limit of `sam_sharpness` as ρ → 0, where it is the mean of a |normal|."""
     return Measurement(math.sqrt(2 / math.pi / len(objective.theta)) * objective.gradient_norm)

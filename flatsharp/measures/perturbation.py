@@ -5,30 +5,53 @@ import math
 import torch
 from torch import Tensor
 
-from flatsharp.measures.checks import NonFiniteError
-from flatsharp.measures.objective import Objective
-from flatsharp.measures.randomness import normal_like
+from flatsharp import register
+from flatsharp.measures._objective.checks import NonFiniteError
+from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.randomness import normal_like
 from flatsharp.measures.results import Measurement
+from flatsharp.register import Count, Draws, Positive
 
 
+@register.measure(
+    "sam_sharpness",
+    label="SAM sharpness",
+    takes="objective",
+    random=True,
+    cost=lambda draws, **_: draws + 1,
+)
 def sam_sharpness(
-    objective: Objective, generator: torch.Generator, rho: float, draws: int
+    objective: Objective, generator: torch.Generator, rho: Positive = 0.005, draws: Draws = 100
 ) -> Measurement:
     """The mean of |L(θ + ε) − L(θ)|/ρ over ε ~ N(0, ρ²/d·I) (Mason-Williams et al., 2025)."""
     changes = _random_changes(objective, generator, rho / math.sqrt(len(objective.theta)), draws)
     return Measurement.mean_of([abs(change) / rho for change in changes])
 
 
+@register.measure(
+    "adaptive_sharpness",
+    label="Adaptive (average)",
+    takes="objective",
+    random=True,
+    cost=lambda draws, **_: draws + 1,
+)
 def adaptive_sharpness(
-    objective: Objective, generator: torch.Generator, rho: float, draws: int
+    objective: Objective, generator: torch.Generator, rho: Positive = 0.05, draws: Draws = 100
 ) -> Measurement:
     """The mean of L(θ + ρ·|θ|⊙ξ) − L(θ) over ξ ~ N(0, I) (Andriushchenko et al., 2023)."""
     scale = rho * objective.theta.abs()
     return Measurement.mean_of(_random_changes(objective, generator, scale, draws))
 
 
+@register.measure(
+    "adaptive_sharpness_worst",
+    label="Adaptive (worst case)",
+    takes="objective",
+    random=True,
+    cost=lambda steps, **_: 3.5 * steps,
+)
 def adaptive_sharpness_worst(
-    objective: Objective, generator: torch.Generator, rho: float, steps: int
+    objective: Objective, generator: torch.Generator, rho: Positive = 0.002, steps: Count = 20
 ) -> Measurement:
     """The largest L(θ + ε) − L(θ) found with |ε_i| ≤ ρ·|θ_i| (Andriushchenko et al., 2023).
 

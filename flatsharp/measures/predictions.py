@@ -1,12 +1,14 @@
-"""A model's outputs on a data set, under the same conditions as the measures."""
+"""A model's outputs on a data set, and its accuracy."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flatsharp.measures.checks import require_finite
-from flatsharp.measures.objective import objective_of
+from flatsharp import register
+from flatsharp.measures._objective.checks import require_finite
+from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures.results import Result, Run
 
 
 def predict_logits(model: nn.Module, data: Any) -> Tensor:
@@ -24,3 +26,35 @@ def predict_logits(model: nn.Module, data: Any) -> Tensor:
         logits = torch.cat(parts).cpu()
     require_finite(logits)
     return logits
+
+
+def _share_right(logits: Tensor, labels: Tensor) -> float:
+    return int((logits.argmax(1) == labels).sum()) / len(labels)
+
+
+@register.measure("accuracy", takes="run", needs="classes", unit="difference")
+def _accuracy(run: Run) -> Result:
+    return {"value": _share_right(run.logits, run.targets)}
+
+
+@register.measure("predictions", takes="run", needs="classes", split="test")
+def _predictions(run: Run) -> Result:
+    return {"detail": run.logits.argmax(1).tolist()}
+
+
+@register.measure(
+    "corruption_accuracy",
+    label="Corruption accuracy (%)",
+    takes="run",
+    needs="corruptions",
+    split="test",
+    unit="difference",
+    cost=70,
+)
+def _corruption_accuracy(run: Run) -> Result:
+    cells = []
+    for name, severity, split in run.corruptions:
+        logits = predict_logits(run.model, run.batch(split.images, split.labels))
+        cells.append((name, severity, 100 * _share_right(logits, split.labels)))
+    mean = sum(accuracy for *_, accuracy in cells) / len(cells)
+    return {"value": mean, "detail": {"source": run.corruptions.source, "cells": cells}}

@@ -7,22 +7,30 @@ one example's loss in the layer's result, H_cc′ is the mean of A_cc′·φφ�
     Σ_jk (σ_k²/σ_j²)·mean(φ_j²·v_k),   v_k = W[:, k]ᵀ·A·W[:, k].
 
 The mean does not involve σ, so one pass gathers both, in memory that stops growing with the data.
+A constant added to φ and taken off the bias changes no prediction, yet raises the measure at will.
+`centred` takes φ about its mean, which is blind to that.
 """
 
 import torch
 from torch import Tensor, nn
 
-from flatsharp.measures.checks import NotApplicableError
-from flatsharp.measures.derivatives import gradients
-from flatsharp.measures.objective import Objective
-from flatsharp.measures.output_layer import LayerCall, find_output_layer
+from flatsharp import register
+from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.derivatives import gradients
+from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.output_layer import LayerCall, find_output_layer
+from flatsharp.measures.loss import OnePass
 from flatsharp.measures.results import Measurement
 
 
-class RelativeFlatness:
+@register.measure("relative_flatness", takes="pass", added=("centred",))
+class RelativeFlatness(OnePass):
     """Relative flatness, gathered batch by batch from the uses of `layer`."""
 
-    def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
+    def __init__(
+        self, objective: Objective, named: nn.Linear | None, centred: bool = False
+    ) -> None:
+        super().__init__(objective, named)
         if objective.loss.name == "mse" and named is None:
             raise NotApplicableError(
                 "it is a measure of classifiers; to take it for squared error all the same, "
@@ -30,12 +38,11 @@ class RelativeFlatness:
             )
         self.layer, direct = find_output_layer(objective, named)
         self.by_autograd = not direct or objective.loss.name != "cross_entropy"
-        self._objective = objective
-        self._spread = _Spread()
-        self._products = _OuterProducts()
+        self.layers, self._centred = [self.layer], centred
+        self._spread, self._products, self._linear = _Spread(), _OuterProducts(), _OuterProducts()
+        self._origin: Tensor | None = None
 
     def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor) -> None:
-        """Take in one batch."""
         if len(calls) != 1:
             raise NotApplicableError(
                 f"the output layer runs {len(calls)} times in a forward pass, and must run once"
@@ -56,15 +63,23 @@ class RelativeFlatness:
             raise NotApplicableError("the output layer gives the logits of some examples only")
         features = call.features.reshape(len(outputs), -1).double()
         self._spread.add(features)
+        if self._centred:  # about the first batch's mean for now; `result` moves to the true one
+            self._origin = features.mean(0) if self._origin is None else self._origin
+            features = features - self._origin
+            self._linear.add(nn.functional.pad(features, (0, 1), value=1), curvature)
         self._products.add(features.square(), curvature)
 
     def result(self) -> Measurement:
-        """The measure over all batches."""
         variance = self._spread.variance()
         rounding = 4 * torch.finfo(self.layer.weight.dtype).eps * self._spread.mean
         varies = variance > rounding.square()
         inverse, variance = torch.where(varies, 1 / variance, 0), torch.where(varies, variance, 0)
-        return Measurement(self._products.between(inverse, variance) / self._objective.count)
+        total = self._products.between(inverse, variance)
+        if self._origin is not None:  # (φ − δ)² = φ² − 2δφ + δ²
+            shift = self._spread.mean - self._origin
+            terms = torch.cat([-2 * shift * inverse, (shift.square() @ inverse)[None]])
+            total += self._linear.between(terms, variance)
+        return Measurement(total / self._objective.count)
 
 
 def _softmax_curvature(logits: Tensor, weight: Tensor) -> Tensor:
@@ -123,7 +138,7 @@ class _OuterProducts:
         self._rows += len(left)
         if 2 * self._rows >= (width := left.shape[1]):
             if self._matrix is None:
-                self._matrix = left.new_zeros(width, width)
+                self._matrix = left.new_zeros(width, right.shape[1])
             while self._factors:
                 left, right = self._factors.pop()
                 self._matrix.addmm_(left.T, right)

@@ -1,10 +1,10 @@
-"""What `measure` returns."""
+"""What `measure` returns, and what a measure of a study's run takes and returns."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +12,22 @@ from flatsharp.errors import unknown
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Result = dict[str, Any]  # a `value`, or a `detail` that JSON can hold, or both
+
+
+class Run(Protocol):
+    """A trained run as one view shows it, for a measure that declares `takes="run"`."""
+
+    seed: int
+    model: Any  # an nn.Module
+    batches: Any  # a list of (inputs, targets)
+    logits: Any
+    targets: Any
+    corruptions: Any  # a CorruptionSet
+
+    def batch(self, stored: Any, targets: Any) -> list[Any]:
+        """Other examples, as batches for `model`."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from flatsharp._compute.estimate import estimate
+from flatsharp._compute.jobs import Job, missing_jobs
+from flatsharp._compute.local import default_workers
+from flatsharp._compute.store import Store
+from flatsharp.data._readers.lookup import find_dataset
 from flatsharp.data.catalogue import PUBLISHED
-from flatsharp.data.lookup import find_dataset
-from flatsharp.study.estimate import estimate
-from flatsharp.study.jobs import Job, missing_jobs
-from flatsharp.study.local import default_workers
-from flatsharp.study.store import Store
 from flatsharp.training import default_device
 from flatsharp.training.tasks import DataSpec, Images, load_task
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import matplotlib as mpl
 
+from flatsharp._compute.jobs import Job
 from flatsharp.sections.catalogue import Call, read_notebook
 from flatsharp.sections.opening import planning
-from flatsharp.study.jobs import Job
 from flatsharp.study.study import Planned
 
 

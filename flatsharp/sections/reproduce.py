@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from flatsharp._compute.jobs import missing_jobs
+from flatsharp._compute.local import LocalExecutor
 from flatsharp.errors import unknown
 from flatsharp.report.outputs import slug
 from flatsharp.report.pdf import NoLatexError, build_pdf
@@ -17,8 +19,6 @@ from flatsharp.sections.dry_run import print_plan
 from flatsharp.sections.execution import execute
 from flatsharp.sections.opening import output_folder
 from flatsharp.sections.planning import plan
-from flatsharp.study.jobs import missing_jobs
-from flatsharp.study.local import LocalExecutor
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.seeds import parse_seeds
 from flatsharp.study.study import Study
@@ -67,7 +67,7 @@ def reproduce(options: Options) -> None:
     _check_networks(untrained.values())
     (folder / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, and not hours in
     if options.slurm:
-        from flatsharp.study.slurm import SlurmExecutor
+        from flatsharp._compute.slurm import SlurmExecutor
 
         executor: Any = SlurmExecutor(
             missing, study.store, profile.checkpoint_seconds, profile.slurm

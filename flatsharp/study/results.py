@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from flatsharp._compute.store import Store
 from flatsharp.study.probes import Probe
-from flatsharp.study.store import Store
 from flatsharp.training import Images, RunSpec, load_task
 from flatsharp.training.loop import batch_sizes
 

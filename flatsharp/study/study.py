@@ -8,15 +8,15 @@ import pandas as pd
 import torch
 from torch import nn
 
+from flatsharp._compute.jobs import Job, missing_jobs, stored_model
+from flatsharp._compute.local import LocalExecutor
+from flatsharp._compute.store import Store
 from flatsharp.data import dataset_name
 from flatsharp.errors import unknown
 from flatsharp.models import IMAGE_MODELS
-from flatsharp.study.jobs import Job, missing_jobs, stored_model
-from flatsharp.study.local import LocalExecutor
 from flatsharp.study.probes import Probe, View
 from flatsharp.study.profile import Experiment, Profile, model_name
 from flatsharp.study.results import results_frame
-from flatsharp.study.store import Store
 from flatsharp.training import Images, RunSpec
 
 Request = tuple[Sequence[RunSpec], Sequence[Probe]]

@@ -39,7 +39,7 @@ def root(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_real_hosts(monkeypatch):
     """A test that downloads must first name an address of its own."""
-    monkeypatch.setattr("flatsharp.data.download.DOWNLOADS", {})
+    monkeypatch.setattr("flatsharp.data._readers.download.DOWNLOADS", {})
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from flatsharp.data import Split, cache, load_images
+from flatsharp.data import Split, load_images
+from flatsharp.data._readers import cache
 
 SPLIT = Split(torch.arange(24).byte().view(6, 1, 2, 2), torch.tensor([0, 1, 2, 0, 1, 2]))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flatsharp.data import catalogue, corruption_set, load_images
-from flatsharp.data.official import EXTRA, STANDARD
+from flatsharp.data._readers.official import EXTRA, STANDARD
 
 
 def contents(corruptions):

@@ -4,7 +4,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from flatsharp.data import FETCHABLE, corruption_set, download, fetch, load_images
+from flatsharp.data import FETCHABLE, corruption_set, fetch, load_images
+from flatsharp.data._readers import download
 from flatsharp.data.catalogue import DOWNLOADS, Download
 
 

@@ -133,7 +133,7 @@ def test_limits(birds, put, monkeypatch):
     put(birds / "train/Wren/0.png", Image.new("L", (MAX_IMAGE_SIZE + 1, 1)))
     with pytest.raises(ValueError, match=rf"0\.png is .* limit of {MAX_IMAGE_SIZE}"):
         load_images("birds")
-    monkeypatch.setattr("flatsharp.data.decode.MAX_SPLIT_BYTES", 1000)
+    monkeypatch.setattr("flatsharp.data._readers.decode.MAX_SPLIT_BYTES", 1000)
     with pytest.raises(ValueError, match="smaller image_size"):
         load_images("birds", image_size=100)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)

@@ -16,13 +16,14 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from flatsharp import Measurement, Report, measure, measures
-from flatsharp.measures import MEASURES, NonFiniteError, progress
+from flatsharp.measures import MEASURES, NonFiniteError
+from flatsharp.measures._objective import progress
 
 X, Y = torch.linspace(-1, 1, 40).view(10, 4), torch.arange(10) % 3
 
 
 def test_the_docstring_examples():
-    for found in pkgutil.iter_modules(measures.__path__, "flatsharp.measures."):
+    for found in pkgutil.walk_packages(measures.__path__, "flatsharp.measures."):
         assert doctest.testmod(importlib.import_module(found.name)).failed == 0
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from flatsharp import measure
 from flatsharp.measures import MEASURES
-from flatsharp.measures.randomness import stream
+from flatsharp.measures._objective.randomness import stream
 
 
 def values(*args, **kwargs):

@@ -8,10 +8,10 @@ from pytest import approx
 from torch import nn
 
 from flatsharp import measure
-from flatsharp.measures.fast_layers import fast_layers
+from flatsharp.measures._objective.fast_layers import fast_layers
+from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures._spectrum import lanczos_top
 from flatsharp.measures.hessian import Hessian
-from flatsharp.measures.objective import objective_of
-from flatsharp.measures.spectrum import lanczos_top
 
 TOP, TRACE = "hessian_top_eigenvalue", "hessian_trace"
 

@@ -19,7 +19,7 @@ from flatsharp.measures import (
     loss_landscape,
     predict_logits,
 )
-from flatsharp.measures.randomness import stream
+from flatsharp.measures._objective.randomness import stream
 
 
 def test_logits_between_zero_and_one_are_still_logits():

@@ -68,7 +68,7 @@ def test_one_interruption_after_another(command, unbroken, tmp_path):
         before = checkpoints(folder)
         started = command(folder, [*ARGUMENTS, "--jobs", "1"])
         started.until(lambda: checkpoints(folder) - before)
-        return started, started.descendants("flatsharp.study.worker")
+        return started, started.descendants("flatsharp._compute.worker")
 
     interrupted, workers = training()
     os.killpg(interrupted.process.pid, signal.SIGINT)  # what Ctrl-C does

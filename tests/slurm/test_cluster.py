@@ -10,12 +10,12 @@ import time
 import pandas as pd
 import pytest
 
-from flatsharp.study.jobs import Job
-from flatsharp.study.local import JobError
+from flatsharp._compute.jobs import Job
+from flatsharp._compute.local import JobError
+from flatsharp._compute.slurm import SlurmExecutor
+from flatsharp._compute.store import Store
 from flatsharp.study.probes import Probe
 from flatsharp.study.profile import Slurm
-from flatsharp.study.slurm import SlurmExecutor
-from flatsharp.study.store import Store
 from flatsharp.training import Circles, RunSpec
 
 pytestmark = pytest.mark.slurm

@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from flatsharp.study import slurm
-from flatsharp.study.jobs import Job, perform
-from flatsharp.study.local import JobError
+from flatsharp._compute import slurm
+from flatsharp._compute.jobs import Job, perform
+from flatsharp._compute.local import JobError
+from flatsharp._compute.slurm import MAX_IDLE_TRIES, SlurmExecutor, largest_array
+from flatsharp._compute.store import Store
+from flatsharp._compute.worker import ENVIRONMENT
 from flatsharp.study.profile import Slurm
-from flatsharp.study.slurm import MAX_IDLE_TRIES, SlurmExecutor, largest_array
-from flatsharp.study.store import Store
-from flatsharp.study.worker import ENVIRONMENT
 from flatsharp.training import Circles, RunSpec
 
 SPECS = [RunSpec(Circles(0.5), "mlp", 4, 2, 50, 0.1, seed=seed) for seed in range(5)]

@@ -6,12 +6,12 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import flatsharp
+from flatsharp._compute.evaluate import evaluate
+from flatsharp._compute.jobs import Job, perform, stored_model
+from flatsharp._compute.store import Store
 from flatsharp.data import corruption_set, load_images
-from flatsharp.study.evaluate import evaluate
-from flatsharp.study.jobs import Job, perform, stored_model
 from flatsharp.study.probes import Probe, View
 from flatsharp.study.results import disagreement, results_frame
-from flatsharp.study.store import Store
 from flatsharp.training import Circles, Images, RunSpec
 
 DATA = load_images("digits", train_per_class=6, test_per_class=4)

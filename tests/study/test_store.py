@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from flatsharp.study import jobs
-from flatsharp.study.jobs import Job, missing_jobs, perform
+from flatsharp._compute import jobs
+from flatsharp._compute.jobs import Job, missing_jobs, perform
+from flatsharp._compute.store import Store
 from flatsharp.study.probes import ALL_MEASURES, Probe, View
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.results import results_frame
-from flatsharp.study.store import Store
 from flatsharp.study.study import Study
 from flatsharp.training import Circles, Images, RunSpec, ToyData
 

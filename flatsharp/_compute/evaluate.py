@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flatsharp import measures
 from flatsharp.data.augment import Augmentation
-from flatsharp.measures.catalogue import ONE_PASS
+from flatsharp.measures.api import ONE_PASS
 from flatsharp.models.transforms import rescale_blocks, scale_logits
 from flatsharp.study.probes import Probe, View, corruptions
 from flatsharp.training.spec import RunSpec

@@ -8,7 +8,7 @@ import torch
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
-from flatsharp.measures.checks import NonFiniteError, NotApplicableError
+from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures.results import Measurement
 
 LEAST_STEPS = 5  # before these, a narrow bulk of eigenvalues can pass for the top one

@@ -24,12 +24,12 @@ import submitit
 from filelock import FileLock
 from submitit.core.utils import FailedJobError
 
+from flatsharp._compute.jobs import Job, perform
+from flatsharp._compute.local import JobError
+from flatsharp._compute.store import Store
+from flatsharp._compute.worker import ENVIRONMENT, configure_torch
 from flatsharp.files import write_atomically
-from flatsharp.study.jobs import Job, perform
-from flatsharp.study.local import JobError
 from flatsharp.study.profile import Slurm
-from flatsharp.study.store import Store
-from flatsharp.study.worker import ENVIRONMENT, configure_torch
 from flatsharp.training import RunSpec
 
 MAX_IDLE_TRIES = 3

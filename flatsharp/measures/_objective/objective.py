@@ -3,24 +3,25 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flatsharp.measures.batches import map_tensors, read_batches
-from flatsharp.measures.borrowing import borrowed, unwrapped
-from flatsharp.measures.calling import call
-from flatsharp.measures.checks import NotApplicableError, require_finite, whole_number
-from flatsharp.measures.derivatives import gradients, graph_nodes
-from flatsharp.measures.layout import try_channels_last
-from flatsharp.measures.losses import Loss, LossFunction, resolve_loss
-from flatsharp.measures.precision import exact_arithmetic
-from flatsharp.measures.progress import Progress
-from flatsharp.measures.randomness import derived_seed, global_generators, seeded_globals
-from flatsharp.measures.second_order import unfused
+from flatsharp.errors import whole_number
+from flatsharp.measures._objective.batches import map_tensors, read_batches
+from flatsharp.measures._objective.borrowing import borrowed, unwrapped
+from flatsharp.measures._objective.calling import call
+from flatsharp.measures._objective.checks import NotApplicableError, require_finite
+from flatsharp.measures._objective.derivatives import gradients, graph_nodes
+from flatsharp.measures._objective.layout import try_channels_last
+from flatsharp.measures._objective.losses import Loss, LossFunction, resolve_loss
+from flatsharp.measures._objective.precision import exact_arithmetic
+from flatsharp.measures._objective.progress import Progress
+from flatsharp.measures._objective.randomness import derived_seed, global_generators, seeded_globals
+from flatsharp.measures._objective.second_order import unfused
 
 
 class Objective:
@@ -110,6 +111,20 @@ class Objective:
         """Record gradients in the weights, through operations with sound second derivatives."""
         with self.differentiable(), unfused():
             yield
+
+    @contextmanager
+    def lent(self, seed: int) -> Iterator[tuple[nn.Module, list[tuple[Any, Tensor]]]]:
+        """The model on fresh copies of its tensors, and copies of the batches, for users' code."""
+        place = partial(self.placed, copy=True)
+        batches = [map_tensors(place, (batch.inputs, batch.targets)) for batch in self.batches]
+        with (
+            self.differentiable(),
+            borrowed(self.model) as trainable,
+            seeded_globals(seed, self._generators),
+        ):
+            for _, copy in trainable:
+                copy.requires_grad_()
+            yield self.model, batches
 
     def indices(self) -> Iterator[int]:
         """The index of each batch, with progress."""

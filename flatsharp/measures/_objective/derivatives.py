@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatsharp.measures.checks import NotApplicableError
+from flatsharp.measures._objective.checks import NotApplicableError
 
 _UNSUPPORTED = re.compile(
     "not implemented|differentiate twice|use_reentrant|modified by an inplace", re.IGNORECASE

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from flatsharp.data.cache import remembered
+from flatsharp.data._readers.cache import remembered
+from flatsharp.data._readers.decode import Example
+from flatsharp.data._readers.layouts import in_label_order, is_image
+from flatsharp.data._readers.tree import DataError, Tree, reading
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.data.corruptions import CORRUPTIONS, SEVERITIES
-from flatsharp.data.decode import Example
-from flatsharp.data.layouts import in_label_order, is_image
-from flatsharp.data.tree import DataError, Tree, reading
 
 STANDARD = (*CORRUPTIONS, "frost")
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")

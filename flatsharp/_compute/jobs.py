@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from flatsharp.study.evaluate import evaluate
+from flatsharp._compute.evaluate import evaluate
+from flatsharp._compute.provenance import provenance
+from flatsharp._compute.store import Entry, Store
 from flatsharp.study.probes import Probe
-from flatsharp.study.provenance import provenance
-from flatsharp.study.store import Entry, Store
 from flatsharp.training import RunSpec, Trainer, default_device, network, train
 
 

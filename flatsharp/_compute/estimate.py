@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from flatsharp.measures.catalogue import ONE_PASS
-from flatsharp.study.evaluate import VALUES_IN_A_BATCH
-from flatsharp.study.jobs import Job
+from flatsharp._compute.evaluate import VALUES_IN_A_BATCH
+from flatsharp._compute.jobs import Job
+from flatsharp._compute.store import Store
+from flatsharp.measures.api import ONE_PASS
 from flatsharp.study.probes import Probe, corruptions
-from flatsharp.study.store import Store
 from flatsharp.training import RunSpec, load_task, network
 from flatsharp.training.loop import LOSSES, batch_sizes
 from flatsharp.training.tasks import as_inputs

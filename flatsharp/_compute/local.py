@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import torch
 
-from flatsharp.study.jobs import Job
-from flatsharp.study.progress import Progress
-from flatsharp.study.store import Store
-from flatsharp.study.worker import ENVIRONMENT
+from flatsharp._compute.jobs import Job
+from flatsharp._compute.progress import Progress
+from flatsharp._compute.store import Store
+from flatsharp._compute.worker import ENVIRONMENT
 from flatsharp.training import RunSpec
 
 MAX_DEATHS = 3
@@ -104,7 +104,7 @@ class LocalExecutor:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = visible.split(",") if visible else [str(index) for index in range(gpus)]
             environment["CUDA_VISIBLE_DEVICES"] = names[slot % gpus]
-        command = [sys.executable, "-P", "-m", "flatsharp.study.worker"]
+        command = [sys.executable, "-P", "-m", "flatsharp._compute.worker"]
         pipe = subprocess.PIPE
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
         self._processes.append(process)

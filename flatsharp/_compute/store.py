@@ -10,15 +10,15 @@ from typing import Any
 
 from filelock import FileLock
 
-from flatsharp.files import PARTIAL, write_atomically
-from flatsharp.locations import working_folder
-from flatsharp.study.records import (
+from flatsharp._compute.records import (
     DamagedError,
     read_json,
     read_tensors,
     write_json,
     write_tensors,
 )
+from flatsharp.files import PARTIAL, write_atomically
+from flatsharp.locations import working_folder
 from flatsharp.training.loop import State
 
 FORMAT = 1

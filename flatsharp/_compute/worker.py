@@ -62,8 +62,8 @@ def main() -> None:
     configure_torch()
     from filelock import Timeout
 
-    from flatsharp.study.jobs import Job, perform
-    from flatsharp.study.store import Store
+    from flatsharp._compute.jobs import Job, perform
+    from flatsharp._compute.store import Store
 
     while True:
         request = json.loads(requests.get())

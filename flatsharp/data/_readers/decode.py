@@ -11,8 +11,8 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
+from flatsharp.data._readers.tree import DataError, reading
 from flatsharp.data.split import Split
-from flatsharp.data.tree import DataError, reading
 
 MAX_IMAGE_SIZE = 1024
 MAX_SPLIT_BYTES = 32 << 30

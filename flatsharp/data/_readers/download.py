@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from flatsharp.data.cache import locked
+from flatsharp.data._readers.cache import locked
+from flatsharp.data._readers.lookup import roots
+from flatsharp.data._readers.tree import DataError
 from flatsharp.data.catalogue import DOWNLOADS, FETCHABLE, Download, dataset_name
-from flatsharp.data.lookup import roots
-from flatsharp.data.tree import DataError
 from flatsharp.errors import unknown
 from flatsharp.files import PARTIAL
 

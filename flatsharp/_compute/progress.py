@@ -10,9 +10,9 @@ from typing import TextIO
 import torch
 from tqdm import tqdm
 
-from flatsharp.study.estimate import Estimate, estimate
-from flatsharp.study.jobs import Job
-from flatsharp.study.store import Store
+from flatsharp._compute.estimate import Estimate, estimate
+from flatsharp._compute.jobs import Job
+from flatsharp._compute.store import Store
 
 SECONDS_BETWEEN_LOG_LINES = 30
 

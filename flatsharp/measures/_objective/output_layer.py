@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flatsharp.errors import unknown
-from flatsharp.measures.checks import NotApplicableError, require_finite
-from flatsharp.measures.objective import Objective
+from flatsharp.measures._objective.checks import NotApplicableError, require_finite
+from flatsharp.measures._objective.objective import Objective
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from flatsharp.data.cache import cache_folder
+from flatsharp.data._readers.cache import cache_folder
+from flatsharp.data._readers.layouts import Batches, Folders, Layout, Parquet
 from flatsharp.data.catalogue import DOWNLOADS, dataset_name
-from flatsharp.data.layouts import Batches, Folders, Layout, Parquet
 
 # Folders that lead to data sets without naming one; most are Hugging Face's.
 _ON_THE_WAY = {"cifar", "data", "datasets", "hub", "plain_text", "snapshots", "uoft-cs", "zh-plus"}

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from flatsharp.data._readers.decode import Example
+from flatsharp.data._readers.tree import DataError, Tree, reading, stamp
 from flatsharp.data.catalogue import PUBLISHED
-from flatsharp.data.decode import Example
-from flatsharp.data.tree import DataError, Tree, reading, stamp
 
 Listing = tuple[list[Example], list[str]]  # the examples, and the name of each label
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flatsharp.errors import unknown
-from flatsharp.measures.checks import require_finite
+from flatsharp.measures._objective.checks import require_finite
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 

@@ -1,0 +1,1 @@
+"""The run store, and the execution of what it lacks: on this machine or on Slurm."""

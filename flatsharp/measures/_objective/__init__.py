@@ -1,0 +1,1 @@
+"""A borrowed model, its batches and its loss, as one function L(θ)."""

@@ -1,0 +1,175 @@
+"""The tables of data sets, models, optimisers, criteria, measures and sections.
+
+Each table is a decorator, and a mapping from names to parts. docs/extending.md has examples.
+"""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib import import_module
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from flatsharp.errors import one_of, positive_number, whole_number
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An option is a keyword argument with a default. These annotations, or a Literal, check it.
+Count = Annotated[int, whole_number]
+Draws = Annotated[int, partial(whole_number, least=2)]
+Positive = Annotated[float, positive_number]
+
+
+class PluginError(ValueError):
+    """A user's part cannot be used. The message has its file, its name and the cause."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A function, and all that is declared with it."""
+
+    kind: str
+    name: str
+    function: Callable[..., Any]
+    file: Path | None  # None for the package's own
+    version: int | str  # part of what identifies a result
+    label: str | None = None
+    cost: float | Callable[..., float] = 1.0  # for estimates; a function takes the options
+    width: int = 64  # a model's default
+    normalise: bool = False  # a model of images, which gets the data set's normalisation first
+    augmentation: Any = None  # a data set's, with `draw` and `apply`
+    imagenet_statistics: bool = False
+    takes: Literal["model", "objective", "pass", "run"] = "model"  # what a measure is handed
+    needs: Literal["classes", "continuous", "pixels", "corruptions", None] = (
+        None  # it is left out elsewhere
+    )
+    split: Literal["train", "test"] = "train"  # where the study takes a measure
+    unit: Literal["ratio", "difference"] = "ratio"  # in which two runs' values are compared
+    random: bool = False
+    added: tuple[str, ...] = ()  # options that are no part of a stored key while at their default
+    last: bool = False  # a section that reads the others' results
+    each_pair: bool = False  # a section that runs once for each data set and model
+    reads: tuple[str, ...] = ()  # other sections whose settings this one uses
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return self.function(*arguments, **options)
+        except Exception as error:
+            if self.file is None or isinstance(error, PluginError):
+                raise
+            raise self.error(f"raised {type(error).__name__}: {error}") from error
+
+    def error(self, cause: str) -> PluginError:
+        where = f"{self.file}: " if self.file else ""
+        return PluginError(f"{where}{self.kind} {self.name!r} {' '.join(cause.split())}")
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {k: p.default for k, p in self._parameters.items() if p.default is not p.empty}
+
+    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults under the checked options that were given, less idle `added` ones."""
+        defaults, named = self.defaults, self._parameters
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{self.name}'s options must be a dict like {defaults}, not {given!r}")
+        settings, valid = defaults | dict(given), [*named][_POSITIONAL.get(self.kind, 1) :]
+        valid = [key for key in valid if key in defaults or self.file]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
+        if given and not valid:
+            raise ValueError(f"{self.name} has no options: remove {list(given)}")
+        for key, value in given.items():
+            if key in named or not takes_any:
+                option = named[one_of(f"{self.name} option", key, valid)]
+                settings[key] = _checked(f"{self.name}'s {key}", value, option)
+        return {k: v for k, v in settings.items() if k not in self.added or v != defaults[k]}
+
+
+_POSITIONAL = {"criterion": 3}
+
+
+def _checked(name: str, value: Any, option: inspect.Parameter) -> Any:
+    if value is None and option.default is None:
+        return None
+    if get_origin(option.annotation) is Literal:
+        return one_of(name, value, get_args(option.annotation))
+    for check in filter(callable, getattr(option.annotation, "__metadata__", ())):
+        value = check(name, value)
+    for kind, words in ((bool, "true or false"), (Real, "a number")):
+        if isinstance(option.default, kind) and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {words}, not {value!r}")
+    return value
+
+
+class Table(Mapping[str, Part]):
+    """The parts of one kind. Those of the modules `built_in` are declared on first use."""
+
+    def __init__(self, kind: str, traits: str, *built_in: str) -> None:
+        self.kind, self._traits, self._built_in = (
+            kind,
+            ["label", "version", *traits.split()],
+            built_in,
+        )
+        self.parts: dict[str, Part] = {}
+
+    def __call__(self, name: str, **traits: Any) -> Callable[[Function], Function]:
+        """Declare a part. Its file's content identifies it, unless `version` is given."""
+        if not isinstance(name, str):
+            raise TypeError(f'a {self.kind} needs a name in the decorator\'s brackets: ("mine")')
+        for key, value in traits.items():
+            one_of(f"argument of {self.kind} {name!r}:", key, self._traits)
+            if get_origin(choices := Part.__annotations__[key]) is Literal and value:
+                one_of(f"{key} of {self.kind} {name!r}:", value, filter(None, get_args(choices)))
+
+        def declare(function: Function) -> Function:
+            scope = sys._getframe(1).f_globals  # the module that holds the decorator
+            own = scope["__name__"].startswith("flatsharp.")
+            file = None if own else Path(scope.get("__file__", "a notebook")).absolute()
+            known = (self.parts if own else self).get(name)
+            # A cell or a script may be run again; a plugin's parts are dropped before it is.
+            if known and (known.file != file or "__plugin__" in scope):
+                raise known.error(f"is declared again in {file}; give each part its own name")
+            source = scope.get("__plugin__") or (file and file.is_file() and file.read_bytes())
+            version = hashlib.sha256(source).hexdigest()[:16] if source else 1
+            self.parts[name] = Part(
+                self.kind, name, function, file, **{"version": version} | traits
+            )
+            return function
+
+        return declare
+
+    def _all(self) -> dict[str, Part]:
+        for module in self._built_in:
+            sys.modules.get(module) or import_module(module)
+        return self.parts
+
+    def __getitem__(self, name: str) -> Part:
+        return self.parts[name] if name in self.parts else self._all()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+    def find(self, name: Any) -> Part:
+        """The part of that name; any other is refused, with the nearest."""
+        return self[
+            name if isinstance(name, str) and name in self else one_of(self.kind, name, self)
+        ]
+
+
+dataset = Table("data set", "augmentation imagenet_statistics", "flatsharp.training.tasks")
+model = Table("model", "width normalise", "flatsharp.models")
+optimiser = Table("optimiser", "", "flatsharp.training.optimisers")
+criterion = Table("criterion", "cost", "flatsharp.training.criteria")
+measure = Table("measure", "cost takes needs split unit random added", "flatsharp.measures")
+section = Table("section", "last each_pair reads")
+TABLES = (dataset, model, optimiser, criterion, measure, section)
