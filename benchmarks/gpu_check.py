@@ -21,9 +21,9 @@ from flatsharp import measures
 from flatsharp._compute.worker import ENVIRONMENT, configure_torch
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
 from flatsharp.training import RunSpec, Task, Trainer, load_task, network, train
-from flatsharp.training.loop import State
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import Examples, as_inputs
+from flatsharp.training.trainer import State
 
 CPU = torch.device("cpu")
 EXAMPLES, CLASSES, SIDE = 32, 4, 16

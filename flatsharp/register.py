@@ -48,11 +48,12 @@ class Part:
         None  # it is left out elsewhere
     )
     split: Literal["train", "test"] = "train"  # where the study takes a measure
-    unit: Literal["ratio", "difference"] = "ratio"  # in which two runs' values are compared
+    unit: Literal["ratio", "difference", None] = "ratio"  # of a comparison; None for only a detail
     random: bool = False
     added: tuple[str, ...] = ()  # options that are no part of a stored key while at their default
     last: bool = False  # a section that reads the others' results
     each_pair: bool = False  # a section that runs once for each data set and model
+    optional: bool = False  # a section that runs only for profiles that have its key
     reads: tuple[str, ...] = ()  # other sections whose settings this one uses
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -77,35 +78,32 @@ class Part:
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults under the checked options that were given, less idle `added` ones."""
-        defaults, named = self.defaults, self._parameters
+        defaults = self.defaults
         if not isinstance(given, Mapping):
             raise TypeError(f"{self.name}'s options must be a dict like {defaults}, not {given!r}")
-        settings, valid = defaults | dict(given), [*named][_POSITIONAL.get(self.kind, 1) :]
-        valid = [key for key in valid if key in defaults or self.file]
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
-        if given and not valid:
+        # A criterion's options need no defaults, and `**options` takes any.
+        rest = [*self._parameters.values()][3 if self.kind == "criterion" else -1 :]
+        valid = [*(p.name for p in rest if self.kind == "criterion"), *defaults]
+        if given and not valid and not any(p.kind is p.VAR_KEYWORD for p in rest):
             raise ValueError(f"{self.name} has no options: remove {list(given)}")
-        for key, value in given.items():
-            if key in named or not takes_any:
-                option = named[one_of(f"{self.name} option", key, valid)]
-                settings[key] = _checked(f"{self.name}'s {key}", value, option)
+        for key in () if any(p.kind is p.VAR_KEYWORD for p in rest) else given:
+            one_of(f"{self.name} option", key, dict.fromkeys(valid))
+        settings = defaults | {key: self.checked(key, value) for key, value in given.items()}
         return {k: v for k, v in settings.items() if k not in self.added or v != defaults[k]}
 
-
-_POSITIONAL = {"criterion": 3}
-
-
-def _checked(name: str, value: Any, option: inspect.Parameter) -> Any:
-    if value is None and option.default is None:
-        return None
-    if get_origin(option.annotation) is Literal:
-        return one_of(name, value, get_args(option.annotation))
-    for check in filter(callable, getattr(option.annotation, "__metadata__", ())):
-        value = check(name, value)
-    for kind, words in ((bool, "true or false"), (Real, "a number")):
-        if isinstance(option.default, kind) and not isinstance(value, kind):
-            raise TypeError(f"{name} must be {words}, not {value!r}")
-    return value
+    def checked(self, key: str, value: Any) -> Any:
+        """`value`, if it suits the annotation and the default of that argument."""
+        name, option = f"{self.name}'s {key}", self._parameters.get(key)
+        if option is None or (value is None and option.default is None):
+            return value
+        if get_origin(option.annotation) is Literal:
+            return one_of(name, value, get_args(option.annotation))
+        for check in filter(callable, getattr(option.annotation, "__metadata__", ())):
+            value = check(name, value)
+        for kind, words in ((bool, "true or false"), (Real, "a number")):
+            if isinstance(option.default, kind) and not isinstance(value, kind):
+                raise TypeError(f"{name} must be {words}, not {value!r}")
+        return value
 
 
 class Table(Mapping[str, Part]):
@@ -131,16 +129,15 @@ class Table(Mapping[str, Part]):
         def declare(function: Function) -> Function:
             scope = sys._getframe(1).f_globals  # the module that holds the decorator
             own = scope["__name__"].startswith("flatsharp.")
-            file = None if own else Path(scope.get("__file__", "a notebook")).absolute()
+            file = None if own else Path(scope.get("__file__", "<cell>")).resolve()
             known = (self.parts if own else self).get(name)
-            # A cell or a script may be run again; a plugin's parts are dropped before it is.
-            if known and (known.file != file or "__plugin__" in scope):
-                raise known.error(f"is declared again in {file}; give each part its own name")
-            source = scope.get("__plugin__") or (file and file.is_file() and file.read_bytes())
-            version = hashlib.sha256(source).hexdigest()[:16] if source else 1
-            self.parts[name] = Part(
-                self.kind, name, function, file, **{"version": version} | traits
-            )
+            # A cell may be run again, and another profile's part gives way to this one's.
+            if known and known.file in (None, *scope.get("__together__", ())):
+                first = known.file or "flatsharp"
+                raise PluginError(f"{self.kind} {name!r} is declared twice, first in {first}")
+            source = scope.get("__content__") or (file and file.is_file() and file.read_bytes())
+            traits.setdefault("version", hashlib.sha256(source).hexdigest()[:16] if source else 1)
+            self.parts[name] = Part(self.kind, name, function, file, **traits)
             return function
 
         return declare
@@ -171,5 +168,5 @@ model = Table("model", "width normalise", "flatsharp.models")
 optimiser = Table("optimiser", "", "flatsharp.training.optimisers")
 criterion = Table("criterion", "cost", "flatsharp.training.criteria")
 measure = Table("measure", "cost takes needs split unit random added", "flatsharp.measures")
-section = Table("section", "last each_pair reads")
+section = Table("section", "last each_pair optional reads")
 TABLES = (dataset, model, optimiser, criterion, measure, section)

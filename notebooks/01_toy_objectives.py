@@ -43,7 +43,7 @@ paper.subsets.clear()  # only images are ever subsampled
 # the networks are compared after equal budgets, and again where they first reach an equal loss.
 
 
-# %%
+# %% tags=["plan"]
 def fits(standardised: bool, **stop: float) -> list[RunSpec]:
     return [
         RunSpec(

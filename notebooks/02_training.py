@@ -43,7 +43,7 @@ study, paper = open_section("training", profile, seeds, out, "dataset", "model")
 # %% [markdown]
 # Sharpness is measured on the training set without augmentation, and reliability on the test set.
 
-# %%
+# %% tags=["plan"]
 pairs = study.pairs(dataset, model)
 probes = study.probes(*SHARPNESS, "ece", "corruption_accuracy", "predictions")
 frames = study.gather(*[(study.conditions(study.pair_seeds(*p), *p), probes) for p in pairs])

@@ -28,7 +28,7 @@ from flatsharp.sections import open_section
 study, paper = open_section("hyperparameter_grid", profile, seeds, out)
 settings = study.profile.hyperparameter_grid
 
-# %%
+# %% tags=["plan"]
 dataset, main_model = study.profile.main
 models = [model for model in settings.models if (dataset, model) in study.profile.pairs]
 specs = [

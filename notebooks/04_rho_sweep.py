@@ -32,7 +32,7 @@ from flatsharp.sections import open_section
 study, paper = open_section("rho_sweep", profile, seeds, out)
 settings = study.profile.rho_sweep
 
-# %%
+# %% tags=["plan"]
 base = study.baseline()
 specs = [
     base.replace(rho=rho, seed=seed)

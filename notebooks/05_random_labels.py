@@ -28,7 +28,7 @@ from flatsharp.sections import open_section
 study, paper = open_section("random_labels", profile, seeds, out)
 settings = study.profile.random_labels
 
-# %%
+# %% tags=["plan"]
 base = study.baseline()
 base = base.replace(epochs=settings.epochs or base.epochs, label_noise_seed=settings.noise_seed)
 specs = [

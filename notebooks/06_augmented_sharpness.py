@@ -32,7 +32,7 @@ from flatsharp.sections import open_section
 study, paper = open_section("augmented_sharpness", profile, seeds, out)
 settings = study.profile.augmented_sharpness
 
-# %%
+# %% tags=["plan"]
 main = study.profile.main
 pairs = dict.fromkeys([main, *(p for p in study.pairs(main[0]) if p[1] in ("resnet18", "vgg19"))])
 specs = [

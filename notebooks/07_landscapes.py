@@ -41,7 +41,7 @@ settings = study.profile.landscapes
 # One seed is drawn. The augmented conditions are drawn twice: on the standard data, and on one
 # frozen draw of their augmentation.
 
-# %%
+# %% tags=["plan"]
 pairs = study.profile.pairs if settings.every_pair else [study.profile.main]
 specs = [spec for pair in pairs for spec in study.conditions(study.seeds(settings)[:1], *pair)]
 landscape = study.probe("landscape")

@@ -31,7 +31,7 @@ study, paper = open_section("decision_boundaries", profile, seeds, out)
 settings = study.profile.decision_boundaries
 paper.subsets.clear()  # only images are ever subsampled
 
-# %%
+# %% tags=["plan"]
 specs = [
     RunSpec(
         Circles(factor),

@@ -39,7 +39,7 @@ from flatsharp.sections import open_section
 study, paper = open_section("curvature", profile, seeds, out)
 settings = study.profile.curvature
 
-# %%
+# %% tags=["plan"]
 HESSIAN = ["hessian_top_eigenvalue", "hessian_trace"]
 ADAPTIVE = ["adaptive_sharpness", "adaptive_sharpness_worst"]
 OTHERS = ["fisher_rao_exact", "sam_sharpness_linear", "gradient_norm", "weight_norm"]

@@ -47,7 +47,7 @@ settings = study.profile.controls
 # The controls that only measure take every run of the main table. The two that train again take
 # this section's seeds, which are the main table's unless the profile gives fewer.
 
-# %%
+# %% tags=["plan"]
 COMPLEXITY = ["boundary_crossings", "input_jacobian_norm"]
 PGD = {f"adversarial_accuracy_{radius}": radius for radius in settings.pgd_radii}
 common = settings.common_loss

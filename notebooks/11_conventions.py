@@ -31,7 +31,7 @@ from flatsharp.training import RunSpec
 study, paper = open_section("conventions", profile, seeds, out)
 settings = study.profile.conventions
 
-# %%
+# %% tags=["plan"]
 MEASURES = ["loss", *SHARPNESS]
 probes = study.probes(*SHARPNESS)
 base, recipe, noise = (

@@ -18,7 +18,7 @@ profile = "quick"  # a shipped profile's name, or a YAML file
 seeds = None  # such as "10,11"; None takes the profile's
 out = None  # the output folder; None is paper/<profile>
 
-# %%
+# %% tags=["plan"]
 from typing import Any
 
 import pandas as pd
@@ -35,6 +35,8 @@ from flatsharp.study.probes import ALL_MEASURES
 from flatsharp.study.profile_files import load_profile
 
 study, paper = open_section("findings", profile, seeds, out)
+
+# %%
 training = saved_runs(paper.folder, "training")
 cells = [saved_cells(paper.folder, without="findings")]
 

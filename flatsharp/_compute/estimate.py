@@ -10,15 +10,15 @@ import torch
 
 from flatsharp._compute.evaluate import VALUES_IN_A_BATCH
 from flatsharp._compute.jobs import Job
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.store import Store
-from flatsharp.measures.api import ONE_PASS
-from flatsharp.study.probes import Probe, corruptions
+from flatsharp.register import Part
 from flatsharp.training import RunSpec, load_task, network
-from flatsharp.training.loop import LOSSES, batch_sizes
+from flatsharp.training.criteria import task_loss
 from flatsharp.training.tasks import as_inputs
+from flatsharp.training.trainer import batch_sizes
 
-# Costs in forward passes, and counts that cannot be known beforehand. They are rough.
-GRADIENT, HESSIAN_PRODUCT, LANCZOS_STEPS = 3.5, 8, 15
+# What cannot be known beforehand. These are rough.
 SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever is less
 SECONDS_AROUND_A_STEP = 2e-4
 MEASURE_BYTES = 4096
@@ -50,43 +50,33 @@ def estimate(job: Job, store: Store, device: torch.device) -> Estimate:
     examples = len(load_task(spec.data).train.targets)
     shape = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
     timing = _time(shape.replace(pretrained=spec.pretrained, precision=spec.precision), device)
-    shared = {probe.view: probe for probe in job.probes if probe.measure in ONE_PASS}
-    probes = [*shared.values(), *(probe for probe in job.probes if probe.measure not in ONE_PASS)]
-    measuring = timing.forward * sum(_forward_examples(spec, probe) for probe in probes)
-    size = MEASURE_BYTES * len(job.probes)
+    measuring, size = 0.0, 0
+    for probes in (each.probes for each in job.each):
+        shared = {probe.view: probe for probe in probes if probe.part.takes == "pass"}
+        apart = [*shared.values(), *(probe for probe in probes if probe.part.takes != "pass")]
+        measuring += timing.forward * sum(_forward_examples(spec, probe) for probe in apart)
+        size += MEASURE_BYTES * len(probes)
     if store.entry(spec.run_id).has_weights():
         return Estimate(0, measuring, size)
     steps = len(batch_sizes(examples, spec.batch_size))
     epoch = (examples * timing.step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)
+    epoch *= _cost(spec.parts[2], spec.parts[2].settings(dict(spec.criterion_options)))
     epochs: float = spec.epochs
     if spec.stop_at_loss is not None:
         epoch += examples * timing.forward
         epochs = min(epochs * SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP)
-    return Estimate(epochs * epoch, measuring, size + timing.weights_bytes)
+    return Estimate(epochs * epoch, measuring, size + timing.weights_bytes * len(job.each))
 
 
 def _forward_examples(spec: RunSpec, probe: Probe) -> float:
     """The cost of a probe, in forward passes of one example."""
-    task, options = load_task(spec.data), probe.settings
-    if probe.measure == "boundary_crossings":
-        return options["pairs"] * options["points"]
-    per_class = probe.view.per_class(spec.data)
-    passes: dict[str, Callable[[], float]] = {
-        "sam_sharpness": lambda: options["draws"] + 1,
-        "adaptive_sharpness": lambda: options["draws"] + 1,
-        "adaptive_sharpness_worst": lambda: options["steps"] * GRADIENT,
-        "adversarial_accuracy": lambda: options["steps"] * GRADIENT,
-        "fisher_rao_exact": lambda: GRADIENT,
-        "sam_sharpness_linear": lambda: GRADIENT,
-        "gradient_norm": lambda: GRADIENT,
-        "hessian_top_eigenvalue": lambda: LANCZOS_STEPS * HESSIAN_PRODUCT,
-        "hessian_trace": lambda: options["draws"] * HESSIAN_PRODUCT,
-        "input_jacobian_norm": lambda: 1 + task.outputs * GRADIENT / 2,
-        "landscape": lambda: options["points"] ** 2,
-        "corruption_accuracy": lambda: 5 * len(corruptions(spec.data, per_class).names),
-    }
+    task, per_class = load_task(spec.data), probe.view.per_class(spec.data)
     count = per_class * task.outputs if per_class else len(getattr(task, probe.view.split).targets)
-    return count * passes.get(probe.measure, lambda: 1)()
+    return count * _cost(probe.part, probe.settings | {"examples": count})
+
+
+def _cost(part: Part, options: dict[str, Any]) -> float:
+    return part.cost(**options) if callable(part.cost) else part.cost
 
 
 @cache
@@ -97,7 +87,7 @@ def _time(spec: RunSpec, device: torch.device) -> _Timing:
     def step(count: int) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=spec.precision == "bfloat16"):
             outputs = model.train()(as_inputs(task.train.inputs[:count].to(device)))
-        LOSSES[task.loss](outputs.float(), task.train.targets[:count].to(device)).backward()
+        task_loss(outputs.float(), task.train.targets[:count].to(device)).backward()
 
     @torch.no_grad()
     def forward(count: int) -> None:

@@ -2,23 +2,22 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flatsharp import measures
+from flatsharp._compute.probe import Probe, View, corruptions
+from flatsharp.data import CorruptionSet
 from flatsharp.data.augment import Augmentation
-from flatsharp.measures.api import ONE_PASS
+from flatsharp.measures.results import Result
 from flatsharp.models.transforms import rescale_blocks, scale_logits
-from flatsharp.study.probes import Probe, View, corruptions
 from flatsharp.training.spec import RunSpec
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import as_inputs, load_task
 
-Result = dict[str, Any]
 Batches = list[tuple[Tensor, Tensor]]
 
 VALUES_IN_A_BATCH = {"cpu": 100 * 3 * 32 * 32, "cuda": 500 * 3 * 32 * 32}
@@ -40,9 +39,12 @@ class Redrawn(nn.Module):
 class Subject:
     """A run's network and data as one view shows them."""
 
-    def __init__(self, spec: RunSpec, trained: nn.Module, view: View) -> None:
-        self.spec, self.trained, self.view = spec, trained, view
+    def __init__(
+        self, spec: RunSpec, trained: nn.Module, view: View, plain: "Subject | None" = None
+    ) -> None:
+        self.spec, self.trained, self.view, self.seed = spec, trained, view, spec.seed
         self.task = spec.task() if view.labels == "trained" else load_task(spec.data)
+        self.plain = plain or self  # the default view, whose logits several others need
         self.device = next(trained.parameters()).device
 
     def batch(self, stored: Tensor, targets: Tensor) -> Batches:
@@ -72,22 +74,28 @@ class Subject:
     def logit_scale(self) -> float | None:
         if self.view.match_loss is None:
             return 1.0
-        plain = Subject(self.spec, self.trained, View())
-        return measures.logit_scale_for_loss(plain.logits, plain.targets, self.view.match_loss)
+        return measures.logit_scale_for_loss(
+            self.plain.logits, self.plain.targets, self.view.match_loss
+        )
 
+    @property
+    def corruptions(self) -> CorruptionSet:
+        return corruptions(self.spec.data, self.view.per_class(self.spec.data))
+
+    @property
     def model(self) -> nn.Module:
         model = self.trained
         if self.view.rescale != 1:
             rescale_blocks(model := copy.deepcopy(model), self.view.rescale)
         if self.view.match_loss is not None and self.logit_scale:
-            scale_logits(model := copy.deepcopy(model), self.logit_scale)
+            scale_logits(model := copy.deepcopy(model), self.logit_scale, self.batches[0][0])
         if self.view.augmentation == "redrawn" and self.task.augmentation:
             return Redrawn(model, self.task.augmentation, self.spec.seed)
         return model
 
     @cached_property
     def logits(self) -> Tensor:
-        return measures.predict_logits(self.model(), self.batches)
+        return measures.predict_logits(self.model, self.batches)
 
     @property
     def targets(self) -> Tensor:
@@ -98,92 +106,44 @@ def evaluate(
     spec: RunSpec, model: nn.Module, probes: Sequence[Probe]
 ) -> Iterator[tuple[Probe, Result]]:
     """Each probe's result, as it is ready. Probes of one view share their passes."""
+    plain = Subject(spec, model, View())
     for view in dict.fromkeys(probe.view for probe in probes):
-        subject = Subject(spec, model, view)
+        subject = Subject(spec, model, view, plain)
         mine = [probe for probe in probes if probe.view == view]
         # A redrawn value must not depend on which other measures were still missing.
-        shared = [p for p in mine if p.measure in ONE_PASS and view.augmentation != "redrawn"]
+        passing = [p for p in mine if p.part.takes == "pass" and view.augmentation != "redrawn"]
+        shared = list({probe.measure: probe for probe in reversed(passing)}.values())
         for group in filter(None, [shared, *([probe] for probe in mine if probe not in shared)]):
-            yield from zip(group, _take(subject, group), strict=True)
+            yield from zip(group, take(subject, group), strict=True)
 
 
-def _take(subject: Subject, group: list[Probe]) -> list[Result]:
+def take(subject: Subject, group: list[Probe]) -> list[Result]:
     try:
         if subject.logit_scale is None:
             return [{"value": None, "reason": "cannot reach the loss"}] * len(group)
-        if take := _STUDY_MEASURES.get(group[0].measure):
-            return [take(subject, **group[0].settings)]
+        if (part := group[0].part).takes == "run":
+            result = part(subject, **group[0].settings)
+            if not isinstance(result, dict) or not result.keys() & {"value", "detail"}:
+                raise part.error(f"returned {result!r:.50}, not a dict with a value or a detail")
+            return [result]
         report = measures.measure(
-            subject.model(),
+            subject.model,
             subject.batches,
             [probe.measure for probe in group],
             loss=subject.task.loss,
-            seed=subject.spec.seed,
+            seed=subject.seed,
             options={probe.measure: probe.options for probe in group},
             progress=False,
         )
     except measures.NonFiniteError:
         return [{"value": None, "reason": "not finite"}] * len(group)
+    except measures.NotApplicableError as error:
+        if len(group) > 1:
+            return [take(subject, [probe])[0] for probe in group]
+        return [{"value": None, "left_out": str(error).rpartition("does not apply: ")[2]}]
     found = [report[probe.measure] for probe in group]
+    errors = [m.stderr if m.stderr is not None and math.isfinite(m.stderr) else None for m in found]
     return [
-        {"value": _finite(m.value), "stderr": _finite(m.stderr), "converged": m.converged}
-        for m in found
+        {"value": m.value, "stderr": error, "converged": m.converged}
+        for m, error in zip(found, errors, strict=True)
     ]
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
-def _accuracy(logits: Tensor, labels: Tensor) -> float:
-    return int((logits.argmax(1) == labels).sum()) / len(labels)
-
-
-def _corruption_accuracy(subject: Subject) -> Result:
-    model, data = subject.model(), subject.spec.data
-    sets = corruptions(data, subject.view.per_class(data))
-    cells = []
-    for name, severity, split in sets:
-        logits = measures.predict_logits(model, subject.batch(split.images, split.labels))
-        cells.append((name, severity, 100 * _accuracy(logits, split.labels)))
-    mean = sum(accuracy for *_, accuracy in cells) / len(cells)
-    return {"value": mean, "detail": {"source": sets.source, "cells": cells}}
-
-
-def _adversarial_accuracy(subject: Subject, radius: float, steps: int) -> Result:
-    model, seed = subject.model(), subject.spec.seed
-    return {
-        "value": measures.adversarial_accuracy(model, subject.batches, radius / 255, steps, seed)
-    }
-
-
-def _landscape(subject: Subject, points: int, extent: float) -> Result:
-    model, seed = subject.model(), subject.spec.seed
-    grid = measures.loss_landscape(model, subject.batches, points, extent, seed)
-    return {"detail": [[_finite(loss) for loss in row] for row in grid.tolist()]}
-
-
-def _decision_map(subject: Subject) -> Result:
-    """The probability of class 1 on a grid around the unit circle: a row for each y, along x."""
-    if subject.task.train.inputs.shape[1:] != (2,) or subject.task.outputs != 2:
-        name = subject.spec.data.name
-        raise ValueError(f"decision_map needs two classes in a plane, which {name} is not")
-    line = torch.linspace(-1.25, 1.25, 151)
-    plane = torch.cartesian_prod(line, line).flip(1)
-    logits = measures.predict_logits(subject.model(), subject.batch(plane, torch.zeros(len(plane))))
-    grid = logits.double().softmax(1)[:, 1].view(len(line), -1).round(decimals=4)
-    return {"detail": {"line": line.tolist(), "grid": grid.tolist()}}
-
-
-_STUDY_MEASURES: dict[str, Callable[..., Result]] = {
-    "accuracy": lambda s: {"value": _accuracy(s.logits, s.targets)},
-    "predictions": lambda s: {"detail": s.logits.argmax(1).tolist()},
-    "ece": lambda s, bins: {
-        "value": measures.expected_calibration_error(s.logits, s.targets, bins)
-    },
-    "corruption_accuracy": _corruption_accuracy,
-    "adversarial_accuracy": _adversarial_accuracy,
-    "landscape": _landscape,
-    "decision_map": _decision_map,
-    "logit_scale": lambda s: {"value": s.logit_scale},
-}

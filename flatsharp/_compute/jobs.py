@@ -1,25 +1,44 @@
 """A job brings one run up to date in the store: trained, and measured by some probes."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from flatsharp._compute.evaluate import evaluate
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.provenance import provenance
 from flatsharp._compute.store import Entry, Store
-from flatsharp.study.probes import Probe
-from flatsharp.training import RunSpec, Trainer, default_device, network, train
+from flatsharp._plugins import load_plugins
+from flatsharp.register import Part
+from flatsharp.training import RunSpec, Trained, Trainer, default_device, network, train
+from flatsharp.training.spec import fingerprint
 
 
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec
     probes: tuple[Probe, ...] = ()
+    milestones: tuple["Job", ...] = ()  # the same training, stopped at higher losses; highest first
+
+    @property
+    def each(self) -> list["Job"]:
+        return [*self.milestones, Job(self.spec, self.probes)]
+
+    @property
+    def specs(self) -> set[RunSpec]:
+        return {job.spec for job in self.each}
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.spec.parts, *(probe.part for job in self.each for probe in job.probes)]
 
     def missing(self, store: Store) -> "Job | None":
         """What the store still lacks of this job, or None. A diverged run is not measured.
@@ -27,6 +46,8 @@ class Job:
         A job with no probes asks for the weights. A run that needs its weights and has none starts
         over, so that all its measures are of one network.
         """
+        if self.milestones:
+            return _ladder([lacking for job in self.each if (lacking := job.missing(store))])
         entry = store.entry(self.spec.run_id)
         record = entry.record()
         if record is None:
@@ -38,21 +59,46 @@ class Job:
             return self
         return Job(self.spec, probes) if probes else None
 
-    def to_json(self) -> dict[str, Any]:
-        return {"spec": self.spec.to_json(), "probes": [dataclasses.asdict(p) for p in self.probes]}
+    def identity(self) -> str:
+        keys = [[job.spec.run_id, *(p.key(job.spec) for p in job.probes)] for job in self.each]
+        return fingerprint({"keys": keys})
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(RunSpec.from_json(fields["spec"]), tuple(map(Probe.from_json, fields["probes"])))
+    def to_json(self, sealed: bool = True) -> dict[str, Any]:
+        """All that another process needs. With `sealed`, it must find the same data and parts."""
+        return {
+            "plugins": list(dict.fromkeys(str(part.file) for part in self.parts if part.file)),
+            "each": [[j.spec.to_json(), [*map(dataclasses.asdict, j.probes)]] for j in self.each],
+            "identity": sealed and self.identity(),
+        }
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Job":
+        load_plugins(fields["plugins"], again=False)
+        job = _ladder(
+            [Job(RunSpec.from_json(s), (*map(Probe.from_json, p),)) for s, p in fields["each"]]
+        )
+        if job is None or (fields["identity"] and fields["identity"] != job.identity()):
+            raise ValueError("its data or a plugin has changed since it was asked for; run again")
+        return job
+
+
+def _ladder(jobs: list[Job]) -> Job | None:
+    jobs = sorted(jobs, key=lambda job: -(job.spec.stop_at_loss or 0))
+    return Job(jobs[-1].spec, jobs[-1].probes, tuple(jobs[:-1])) if jobs else None
 
 
 def merge(jobs: Iterable[Job]) -> list[Job]:
-    """One job for each spec, in order of first mention, with each distinct probe once."""
-    probes: dict[RunSpec, dict[str, Probe]] = {}
+    """One job for each training, in order of first mention, with each distinct probe once."""
+    ladders: dict[RunSpec, dict[RunSpec, dict[str, Probe]]] = {}
     for job in jobs:
-        wanted = {probe.key(job.spec): probe for probe in job.probes if not probe.skip}
-        probes.setdefault(job.spec, {}).update(wanted)
-    return [Job(spec, tuple(by_key.values())) for spec, by_key in probes.items()]
+        spec = job.spec
+        wanted = {p.key(spec): p for p in job.probes if not (p.skip or p.left_out(spec.data))}
+        training = spec if spec.stop_at_loss is None else spec.replace(stop_at_loss=0)
+        ladders.setdefault(training, {}).setdefault(spec, {}).update(wanted)
+    rungs = (
+        [Job(s, (*by_key.values(),)) for s, by_key in each.items()] for each in ladders.values()
+    )
+    return list(filter(None, map(_ladder, rungs)))
 
 
 def missing_jobs(jobs: Iterable[Job], store: Store) -> list[Job]:
@@ -75,30 +121,34 @@ def perform(
     notify: Callable[[str], None] = print,
 ) -> None:
     """Do what is missing of `job`. `on_progress` gets the shares of training and measuring done."""
-    spec, device = job.spec, default_device()
-    entry = store.entry(spec.run_id)
-    if not entry.has_weights() and not job.missing(store):
-        return  # claiming it would set aside the results of a run that was kept without weights
-    with entry.claimed(wait, notify):
-        if entry.record() is None:
-            _train(spec, entry, device, checkpoint_seconds, on_progress)
-        if remaining := job.missing(store):
-            start, model = time.monotonic(), stored_model(spec, entry, device)
-            for done, (probe, result) in enumerate(evaluate(spec, model, remaining.probes), 1):
+    device, entries = default_device(), {spec: store.entry(spec.run_id) for spec in job.specs}
+    # Claiming a run that was kept without weights would set its results aside.
+    jobs = [each for each in job.each if entries[each.spec].has_weights() or each.missing(store)]
+    with ExitStack() as claims:
+        for each in jobs:
+            claims.enter_context(entries[each.spec].claimed(wait, notify))
+        if untrained := {j.spec: entries[j.spec] for j in jobs if entries[j.spec].record() is None}:
+            _train(untrained, device, checkpoint_seconds, on_progress)
+        remaining = [lacking for each in jobs if (lacking := each.missing(store))]
+        done, total = 0, sum(len(each.probes) for each in remaining)
+        for spec, probes in ((each.spec, each.probes) for each in remaining):
+            start, model = time.monotonic(), stored_model(spec, entries[spec], device)
+            for probe, result in evaluate(spec, model, probes):
                 record = {**probe.identity(spec), **result, "seconds": time.monotonic() - start}
-                entry.save_measure(probe.key(spec), record | {"provenance": provenance(device)})
-                on_progress(1, done / len(remaining.probes))
+                record["provenance"] = provenance(device)
+                entries[spec].save_measure(probe.key(spec), record)
+                on_progress(1, (done := done + 1) / total)
                 start = time.monotonic()
 
 
 def _train(
-    spec: RunSpec,
-    entry: Entry,
+    entries: dict[RunSpec, Entry],
     device: torch.device,
     checkpoint_seconds: float,
     on_progress: Callable[[float, float], None],
 ) -> None:
-    resume = entry.checkpoint()
+    *milestones, last = entries
+    resume = entries[last].checkpoint()
     saved = time.monotonic()
     start = saved - (float(resume["seconds"]) if resume else 0)
 
@@ -106,17 +156,24 @@ def _train(
         nonlocal saved
         if time.monotonic() - saved >= checkpoint_seconds:
             seconds = torch.tensor(time.monotonic() - start)
-            entry.save_checkpoint(trainer.state() | {"seconds": seconds})
+            entries[last].save_checkpoint(trainer.state() | {"seconds": seconds})
             saved = time.monotonic()
         on_progress(trainer.step / trainer.steps, 0)
 
-    trained = train(spec, device, resume, between_steps)
-    record = {
-        "spec": spec.to_json(),
-        "outcome": trained.outcome,
-        "epochs": trained.epochs,
-        "resumed_at_step": int(resume["step"]) if resume else None,
-        "seconds": time.monotonic() - start,
-        "provenance": provenance(device),
-    }
-    entry.save_run(trained.weights, record)
+    def keep(spec: RunSpec, trained: Trained) -> None:
+        record = {
+            "spec": spec.to_json(),
+            "outcome": trained.outcome,
+            "epochs": trained.epochs,
+            "curve": [
+                [float(f"{v:.6g}") if math.isfinite(v) else None for v in row]
+                for row in trained.curve
+            ],
+            "resumed_at_step": int(resume["step"]) if resume else None,
+            "seconds": time.monotonic() - start,
+            "provenance": provenance(device),
+        }
+        entries[spec].save_run(trained.weights, record)
+
+    on_the_way = {spec.stop_at_loss or 0: partial(keep, spec) for spec in milestones}
+    keep(last, train(last, device, resume, between_steps, on_the_way))

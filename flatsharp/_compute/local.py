@@ -37,6 +37,7 @@ def default_workers() -> int:
 @dataclass
 class _Ticket:
     job: Job
+    fields: dict[str, Any]
     wait: bool = False  # a run that another command holds is first put off, then waited for
     deaths: int = 0
 
@@ -48,8 +49,8 @@ class LocalExecutor:
         self, jobs: Sequence[Job], store: Store, checkpoint_seconds: float, workers: int | None
     ) -> None:
         self._store, self._checkpoint_seconds = store, checkpoint_seconds
-        self._queue = deque(map(_Ticket, jobs))
-        self._pending = {job.spec for job in jobs}
+        self._queue = deque(_Ticket(job, job.to_json()) for job in jobs)
+        self._pending = {spec for job in jobs for spec in job.specs}
         self._workers = min(workers or default_workers(), len(jobs))
         self._progress = Progress(jobs, store)
         self._changed = threading.Condition()
@@ -114,7 +115,7 @@ class LocalExecutor:
         """Hand over a job, and return the worker's last word on it."""
         assert process.stdin and process.stdout
         request = {
-            "job": ticket.job.to_json(),
+            "job": ticket.fields,
             "store": str(self._store.root),
             "checkpoint_seconds": self._checkpoint_seconds,
             "wait": ticket.wait,
@@ -135,7 +136,7 @@ class LocalExecutor:
         name = ticket.job.spec.describe()
         with self._changed:
             if reply["end"] == "done":
-                self._pending.remove(ticket.job.spec)
+                self._pending -= ticket.job.specs
                 self._progress.finished(ticket.job)
                 self._changed.notify_all()
             elif reply["end"] == "busy":

@@ -1,7 +1,9 @@
 """What produced a stored result."""
 
 import platform
+import re
 import subprocess
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +19,11 @@ def provenance(device: torch.device) -> dict[str, Any]:
     """Library versions, the device and the commit."""
     cuda = device.type == "cuda"
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    with suppress(OSError):  # Linux names the kind of processor, which decides a run's last digits
+        kind = re.findall(
+            r"^(vendor_id|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M
+        )
+        processor = " ".join([processor, *dict(kind).values()])
     return {
         "flatsharp": flatsharp.__version__,
         "commit": _commit(),

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from flatsharp.files import write_atomically
-from flatsharp.training.loop import State
+from flatsharp.training.trainer import State
 
 CHECKSUM = "sha256"
 

@@ -18,7 +18,7 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import submitit
 from filelock import FileLock
@@ -29,8 +29,10 @@ from flatsharp._compute.local import JobError
 from flatsharp._compute.store import Store
 from flatsharp._compute.worker import ENVIRONMENT, configure_torch
 from flatsharp.files import write_atomically
-from flatsharp.study.profile import Slurm
 from flatsharp.training import RunSpec
+
+if TYPE_CHECKING:
+    from flatsharp.study.profile import Slurm
 
 MAX_IDLE_TRIES = 3
 MAX_SECONDS_BETWEEN_POLLS = 30
@@ -65,7 +67,7 @@ class SlurmExecutor:
     """Queues `jobs` when it is entered; `wait` blocks for some, and retries what was cut off."""
 
     def __init__(
-        self, jobs: Sequence[Job], store: Store, checkpoint_seconds: float, settings: Slurm
+        self, jobs: Sequence[Job], store: Store, checkpoint_seconds: float, settings: "Slurm"
     ) -> None:
         for program in ("sbatch", "squeue", "scontrol", "srun"):
             if not shutil.which(program):
@@ -100,7 +102,7 @@ class SlurmExecutor:
 
     def wait(self, specs: Iterable[RunSpec]) -> None:
         needed = set(specs)
-        while needed & self._pending.keys():
+        while any(needed & ticket.job.specs for ticket in self._pending.values()):
             time.sleep(min(1 + (time.monotonic() - self._start) / 60, MAX_SECONDS_BETWEEN_POLLS))
             self._poll()
 
@@ -163,7 +165,7 @@ class SlurmExecutor:
         saved = None
         with suppress(FileNotFoundError):
             saved = entry.checkpoint_path.stat().st_mtime_ns
-        mark = (saved, entry.has_weights(), len(missing.probes))
+        mark = (saved, entry.has_weights(), sum(len(each.probes) for each in missing.each))
         if ended:
             if (error := _error_path(ended.folder, ended.index)).exists():
                 raise JobError(f"{name}: {error.read_text()}. See {ended.log}")
@@ -222,7 +224,7 @@ def largest_array(configuration: str) -> int:
     return max(min(map(int, limits), default=1001), 1)  # 0 forbids arrays: send plain jobs
 
 
-def _parameters(settings: Slurm, after: list[str]) -> dict[str, Any]:
+def _parameters(settings: "Slurm", after: list[str]) -> dict[str, Any]:
     return {
         **settings.model_dump(include={"partition", "account", "qos", "constraint"}),
         "time": settings.minutes,

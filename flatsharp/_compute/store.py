@@ -19,7 +19,7 @@ from flatsharp._compute.records import (
 )
 from flatsharp.files import PARTIAL, write_atomically
 from flatsharp.locations import working_folder
-from flatsharp.training.loop import State
+from flatsharp.training.trainer import State
 
 FORMAT = 1
 

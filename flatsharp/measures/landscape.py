@@ -43,7 +43,9 @@ def loss_landscape(
     return grid
 
 
-@register.measure("landscape", takes="run", needs="classes", cost=lambda points, **_: points**2)
+@register.measure(
+    "landscape", takes="run", unit=None, needs="classes", cost=lambda points, **_: points**2
+)
 def _of_run(
     run: Run,
     points: Annotated[int, partial(whole_number, least=3, most=1001)] = 51,

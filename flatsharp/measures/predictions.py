@@ -37,7 +37,7 @@ def _accuracy(run: Run) -> Result:
     return {"value": _share_right(run.logits, run.targets)}
 
 
-@register.measure("predictions", takes="run", needs="classes", split="test")
+@register.measure("predictions", takes="run", unit=None, needs="classes", split="test")
 def _predictions(run: Run) -> Result:
     return {"detail": run.logits.argmax(1).tolist()}
 
@@ -58,3 +58,8 @@ def _corruption_accuracy(run: Run) -> Result:
         cells.append((name, severity, 100 * _share_right(logits, split.labels)))
     mean = sum(accuracy for *_, accuracy in cells) / len(cells)
     return {"value": mean, "detail": {"source": run.corruptions.source, "cells": cells}}
+
+
+@register.measure("logit_scale", takes="run", needs="classes")
+def _logit_scale(run: Run) -> Result:
+    return {"value": run.logit_scale}

@@ -24,6 +24,7 @@ class Run(Protocol):
     batches: Any  # a list of (inputs, targets)
     logits: Any
     targets: Any
+    logit_scale: Any
     corruptions: Any  # a CorruptionSet
 
     def batch(self, stored: Any, targets: Any) -> list[Any]:

@@ -1,50 +1,55 @@
-"""The study's networks. Image networks take pixels in [0, 1] and normalise them themselves."""
+"""The networks. Those for images take pixels in [0, 1], and normalise them themselves."""
 
 from collections import OrderedDict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from flatsharp.errors import unknown
-from flatsharp.models.mlp import mlp
-from flatsharp.models.normalise import Normalise
+from flatsharp import register
+from flatsharp.models import mlp, resnet, vgg, vit  # noqa: F401
 from flatsharp.models.pretrained import torchvision_network
-from flatsharp.models.resnet import resnet18
-from flatsharp.models.vgg import vgg19
-from flatsharp.models.vit import ViT
 
-IMAGE_MODELS = {"resnet18": 64, "vgg19": 64, "vit": 512}  # each with its width in the paper
+
+class Normalise(nn.Module):
+    """Standardise pixels with mean 0.5 and σ 0.5, or with ImageNet's statistics."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, imagenet: bool) -> None:
+        super().__init__()
+        mean, std = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)) if imagenet else ((0.5,), (0.5,))
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
 
 
 def build_model(
     name: str,
-    *,
-    width: int,
-    channels: int,
+    input_shape: tuple[int, ...],
     outputs: int,
-    seed: int,
-    image_size: int = 0,
+    width: int,
+    seed: int = 0,
     imagenet_statistics: bool = False,
     torchvision_shape: bool = False,
 ) -> nn.Module:
-    """Build a network whose initial weights depend on `seed` and its shape alone.
+    """A registered network, whose initial weights depend on `seed` and its shape alone.
 
-    `width` is the first stage's channels (64 in the paper), the ViT's dimension (512) or the
-    MLP's hidden units. For the MLP, `channels` is the number of inputs. `torchvision_shape`
-    gives torchvision's ImageNet network, ready for `pretrained.load_pretrained`.
+    `torchvision_shape` gives torchvision's ImageNet network, for `pretrained.load_pretrained`.
     """
+    part = register.model.find(name)
+    if part.normalise and len(input_shape) != 3:
+        raise part.error(f"takes images, not examples of shape {input_shape}; choose another")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if name == "mlp":
-            return mlp(channels, width, outputs)
         if torchvision_shape:
             body = torchvision_network(name, outputs)
-        elif name == "resnet18":
-            body = resnet18(channels, width, outputs)
-        elif name == "vgg19":
-            body = vgg19(channels, width, outputs, image_size)
-        elif name == "vit":
-            body = ViT(channels, width, outputs, image_size)
-        else:
-            raise ValueError(unknown("model", name, [*IMAGE_MODELS, "mlp"]))
+        elif not isinstance(
+            body := part(input_shape, outputs, part.checked("width", width)), nn.Module
+        ):
+            raise part.error(f"returned {type(body).__name__}, not an nn.Module")
+    if not part.normalise:
+        return body
     return nn.Sequential(OrderedDict(normalise=Normalise(imagenet_statistics), body=body))

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from flatsharp import register
+
 
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -26,10 +28,11 @@ class BasicBlock(nn.Module):
         return y.add_(self.shortcut(x)).relu_()
 
 
-def resnet18(channels: int, width: int, outputs: int) -> nn.Sequential:
+@register.model("resnet18", label="ResNet-18", normalise=True)
+def resnet18(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Sequential:
     """Four stages of two blocks, of widths 1, 2, 4 and 8 times `width`."""
     layers = [
-        nn.Conv2d(channels, width, 3, padding=1, bias=False),
+        nn.Conv2d(input_shape[0], width, 3, padding=1, bias=False),
         nn.BatchNorm2d(width),
         nn.ReLU(inplace=True),
     ]

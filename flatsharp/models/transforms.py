@@ -21,8 +21,11 @@ def rescale_blocks(model: nn.Module, factor: float) -> None:
 
 
 @torch.no_grad()
-def scale_logits(model: nn.Module, factor: float) -> None:
-    """Multiply the logits by `factor`, in the last Linear layer."""
-    head = [m for m in model.modules() if isinstance(m, nn.Linear)][-1]
-    for parameter in head.parameters():
-        parameter.mul_(factor)
+def scale_logits(model: nn.Module, factor: float, inputs: torch.Tensor) -> None:
+    """Multiply the logits by `factor`, in the last Linear layer; `inputs` are to check that."""
+    expected = factor * model(inputs)
+    for head in [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]:
+        for parameter in head.parameters():
+            parameter.mul_(factor)
+    if (model(inputs) - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise ValueError("scaling the logits needs a model whose last Linear layer gives them")

@@ -4,11 +4,15 @@ import math
 
 from torch import nn
 
+from flatsharp import register
+
 STAGES = ((1, 2), (2, 2), (4, 4), (8, 4), (8, 4))  # (multiple of the width, convolutions)
 
 
-def vgg19(channels: int, width: int, outputs: int, image_size: int) -> nn.Sequential:
+@register.model("vgg19", label="VGG-19", normalise=True)
+def vgg19(input_shape: tuple[int, ...], outputs: int, width: int) -> nn.Sequential:
     """Sixteen convolutions, then one hidden Linear layer. Ceil-mode pools suit any size."""
+    channels, _, image_size = input_shape
     layers: list[nn.Module] = []
     for multiple, convolutions in STAGES:
         for _ in range(convolutions):

@@ -1,10 +1,13 @@
 """The vision transformer for small data sets of Lee et al. (2021)."""
 
 import math
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from flatsharp import register
 
 PATCH, DEPTH, HEADS = 4, 6, 6
 SHIFTS = ((1, -1, 0, 0), (-1, 1, 0, 0), (0, 0, 1, -1), (0, 0, -1, 1))
@@ -44,12 +47,26 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
+def _eighths(name: str, width: int) -> int:
+    if width % 8:
+        raise ValueError(f"the ViT's width must be a multiple of 8, not {width}")
+    return width
+
+
+@register.model("vit", label="ViT", width=512, normalise=True)
 class ViT(nn.Module):
     """Patches of the image and of four shifted copies, six blocks, and a class token."""
 
-    def __init__(self, channels: int, width: int, outputs: int, image_size: int) -> None:
+    def __init__(
+        self, input_shape: tuple[int, ...], outputs: int, width: Annotated[int, _eighths]
+    ) -> None:
         super().__init__()
-        check_shape(width, image_size)
+        channels, _, image_size = input_shape
+        if image_size % PATCH:
+            raise ValueError(
+                f"the ViT cuts images into {PATCH} × {PATCH} patches, but they are {image_size} "
+                f"pixels wide; set image_size to a multiple of {PATCH}"
+            )
         features = (1 + len(SHIFTS)) * channels * PATCH**2
         self.embed = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
         self.class_token = nn.Parameter(torch.randn(1, 1, width))
@@ -62,14 +79,3 @@ class ViT(nn.Module):
         patches = functional.pixel_unshuffle(stack, PATCH).flatten(2).mT
         tokens = torch.cat([self.class_token.expand(len(images), -1, -1), self.embed(patches)], 1)
         return self.head(self.blocks(tokens + self.positions)[:, 0])
-
-
-def check_shape(width: int, image_size: int) -> None:
-    """Refuse sizes that the heads or the patches do not divide."""
-    if width % 8:
-        raise ValueError(f"the ViT's width must be a multiple of 8, not {width}")
-    if image_size % PATCH:
-        raise ValueError(
-            f"the ViT cuts images into {PATCH} × {PATCH} patches, but they are {image_size} "
-            f"pixels wide; set image_size to a multiple of {PATCH}"
-        )

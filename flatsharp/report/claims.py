@@ -4,16 +4,19 @@ A cell is one test. It has the sign that the claim expects, and an outcome: "for
 "neither".
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 from scipy import stats
 
-from flatsharp.report.names import RELIABILITY, label
+from flatsharp.locations import WORDS
+from flatsharp.report.names import label, unit_of
 from flatsharp.report.statistics import (
     ALPHA,
+    PAIRED,
+    TREND,
     Result,
     jackknife_test,
     paired_test,
@@ -21,24 +24,7 @@ from flatsharp.report.statistics import (
     trend_test,
 )
 
-CLAIMS = {
-    "C1": "Global minima of equal value differ in curvature",
-    "C2": "An MLP's sharpness rises with the curvature of the function it fits",
-    "C3": "Regularised runs are sharper than the baseline",
-    "C4": "Regularised runs are more accurate, better calibrated, more robust and more alike",
-    "C5": "SAM does not always flatten: sharpness rises with its radius",
-    "C6": "Sharpness rises with the share of random labels",
-    "C7": "Augmented runs are sharper on augmented and on standard data alike",
-    "C8": "C3 and C4 hold across batch sizes, rates, models and data sets",
-    "C9": "No one range of sharpness is best across tasks",
-    "C10": "Closer classes give sharper minima",
-    "C11": "C3 holds at equal training loss",
-    "C12": "SAM's effects hold at equal compute",
-    "C13": "C3 holds for the Hessian's top eigenvalue and trace",
-    "C14": "SAM gives local robustness: a lower worst-case adaptive sharpness",
-    "C15": "Regularised runs withstand PGD better",
-    "C16": "Sharpness follows function complexity",
-}
+CLAIMS: dict[str, str] = WORDS["claims"]
 COLUMNS = [
     *("group", "measure", "test", "n_treated", "n_control", "n"),
     *("effect", "low", "high", "p", "p_adjusted", "sign", "expected", "outcome"),
@@ -81,7 +67,7 @@ def compare(
         if measure == "disagreement":
             result = jackknife_test(a, b)
         else:
-            result = paired_test(a, b, log=measure not in RELIABILITY and "accuracy" not in measure)
+            result = paired_test(a, b, log=unit_of(measure) == "ratio")
         counts = {"n_treated": len(sides[0]), "n_control": len(sides[1])}
         cells.append(cell(group, measure, sign, result, **counts))
     return cells
@@ -90,27 +76,44 @@ def compare(
 def paired_cells(
     runs: pd.DataFrame, expected: Expected, note: str = "", settings: Sequence[str] = ()
 ) -> list[Cell]:
-    """Each regularised condition of `runs` against the baseline."""
-    baseline = runs[runs.condition == "baseline"]
+    """Each condition of `runs` against its control."""
     return [
         found
-        for condition, treated in runs[runs.condition != "baseline"].groupby(
-            "condition", sort=False
-        )
-        for found in compare(treated, baseline, expected, label(condition) + note, settings)
+        for name, treated, control in with_controls(runs)
+        for found in compare(treated, control, expected, label(name) + note, settings)
     ]
+
+
+def with_controls(runs: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+    """Each condition's name and runs, and the runs that it is compared with."""
+    controls = runs.reindex(columns=["control"]).control.astype(object).fillna("baseline")
+    for (name, control), treated in runs.groupby([runs.condition, controls.to_numpy()], sort=False):
+        if name != control:
+            yield str(name), treated, runs[runs.condition == control]
 
 
 def sam_pairs(
     runs: pd.DataFrame, controls: pd.DataFrame
 ) -> list[tuple[str, pd.DataFrame, pd.DataFrame]]:
-    """Each SAM condition of `runs` by name, with the same condition without SAM from `controls`."""
-    without = {"sam": "baseline", "augment_sam": "augment", "weight_decay_sam": "weight_decay"}
-    return [
-        (label(name), runs[runs.condition == name], controls[controls.condition == plain])
-        for name, plain in without.items()
-        if name in set(runs.condition)
+    """Each SAM condition of `runs` by name, with the one in `controls` that lacks only SAM."""
+    names = [
+        "augment",
+        "weight_decay",
+        "optimiser",
+        "criterion",
+        "criterion_options",
+        "learning_rate",
+        "momentum",
+        "batch_size",
+        "schedule",
+        "width",
+        "label_noise",
     ]
+    keys, plain, found = runs.columns.intersection(names), controls[controls.rho == 0], []
+    for name, treated in runs[runs.rho > 0].groupby("condition", sort=False):
+        twins = plain.merge(treated[keys].drop_duplicates(), on=[*keys])
+        found.append((label(name), treated, twins[twins.condition.isin(twins.condition[:1])]))
+    return found
 
 
 def trend_cells(
@@ -135,7 +138,7 @@ def decide(cells: Iterable[Cell]) -> pd.DataFrame:
     """One claim's cells with their outcomes. Benjamini–Yekutieli corrects all but trends."""
     frame = pd.DataFrame(list(cells), columns=COLUMNS).astype({"p": float, "outcome": object})
     frame["p_adjusted"] = frame.p
-    corrected = frame.p.notna() & ~frame.test.astype(str).str.startswith("Page")
+    corrected = frame.p.notna() & (frame.test != TREND)
     if corrected.any():
         adjusted = stats.false_discovery_control(frame.p[corrected], method="by")
         frame.loc[corrected, "p_adjusted"] = adjusted
@@ -153,9 +156,10 @@ def verdict(cells: pd.DataFrame) -> str:
     }[bool((cells.outcome == "for").any()), bool((cells.outcome == "against").any())]
 
 
-def sentence(claim: str, cells: pd.DataFrame) -> str:
+def sentence(claim: str, cells: pd.DataFrame, wording: str | None = None) -> str:
     """The verdict in words, with the cells that went against the claim."""
-    text = f"{claim} ({CLAIMS[claim]}) is {verdict(cells)}."
+    wording = wording or CLAIMS.get(claim)
+    text = f"{claim}{f' ({wording})' if wording else ''} is {verdict(cells)}."
     if cells.empty:
         return f"{text} No run bears on it."
     favour, against = (cells[cells.outcome == outcome] for outcome in ("for", "against"))
@@ -168,10 +172,10 @@ def sentence(claim: str, cells: pd.DataFrame) -> str:
         groups = against.groupby("group", sort=False).measure
         named = [f"{group} ({', '.join(map(label, measures))})" for group, measures in groups]
         text += f" Against: {'; '.join(named)}."
-    paired = cells[cells.test.str.startswith("Wilcoxon")]
+    paired = cells[cells.test.isin(PAIRED)]
     if len(paired) and (fewest := int(paired.n.min())) < 10:
         text += f" Some tests had only {fewest} pair{'s' * (fewest != 1)}; they need about ten."
-    trends = cells[cells.test.str.startswith("Page")]
+    trends = cells[cells.test == TREND]
     if len(short := trends[(trends.n < trends.n_control) | (trends.n < 3)]):
         least = short.loc[short.n.idxmin()]
         lost = f" of {least.n_control}" * int(least.n < least.n_control)

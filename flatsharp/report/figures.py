@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from flatsharp.report.names import CONDITION_STYLES, label
+from flatsharp.report.names import CONDITION_STYLES, label, unit_of
 
 TEXT_WIDTH = 6.9  # inches
 STYLE: dict[Any, Any] = {
@@ -28,7 +28,6 @@ STYLE: dict[Any, Any] = {
 # For series that are not conditions: Paul Tol's muted colours, also colour-blind safe.
 SERIES_COLOURS = ("#332288", "#88CCEE", "#117733", "#999933", "#CC6677", "#882255", "#777777")
 SERIES_MARKERS = "os^DvPX"
-LINEAR = ("accuracy", "gap", "ece", "disagreement", "crossings")
 
 
 def panels(
@@ -48,7 +47,7 @@ def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> Non
     """Label the "x" or "y" axis, and make it logarithmic where the values call for that."""
     axes.set(**{f"{which}label": label(measure)})
     values = values.dropna()
-    if any(word in measure for word in LINEAR) or values.empty or values.min() <= 0:
+    if unit_of(measure) == "difference" or values.empty or values.min() <= 0:
         return
     if values.max() > 10 * values.min():
         axes.set(**{f"{which}scale": "log"})
@@ -130,5 +129,5 @@ def plot_scatter(
 
 
 def _scatter(axes: Axes, x: Any, y: Any, condition: str) -> None:
-    colour, marker = CONDITION_STYLES[condition]
+    colour, marker = CONDITION_STYLES.get(condition, ("#777777", "X"))
     axes.plot(x, y, marker, color=colour, alpha=0.75, markeredgewidth=0, label=label(condition))

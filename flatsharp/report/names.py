@@ -4,75 +4,40 @@ import re
 
 import pandas as pd
 
-SHARPNESS = ["fisher_rao", "sam_sharpness", "relative_flatness"]
-# Each measure of reliability, and the direction in which it is better.
-RELIABILITY = {"test_accuracy": +1, "ece": -1, "corruption_accuracy": +1, "disagreement": -1}
+from flatsharp import register
+from flatsharp.locations import CONDITIONS, WORDS
 
-# Okabe and Ito's colour-blind-safe palette; markers repeat the distinction for print.
-CONDITION_STYLES = {
-    "baseline": ("#000000", "o"),
-    "sam": ("#0072B2", "s"),
-    "augment": ("#E69F00", "^"),
-    "augment_sam": ("#D55E00", "D"),
-    "weight_decay": ("#009E73", "v"),
-    "weight_decay_sam": ("#CC79A7", "P"),
-}
-
-LABELS = {
-    "baseline": "Baseline",
-    "sam": "SAM",
-    "augment": "Augment",
-    "augment_sam": "Augment + SAM",
-    "weight_decay": "Weight decay",
-    "weight_decay_sam": "Weight decay + SAM",
-    "resnet18": "ResNet-18",
-    "vgg19": "VGG-19",
-    "vit": "ViT",
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "tiny_imagenet": "Tiny ImageNet",
-    "three_hump_camel": "Three-hump camel",
-    "mlp": "MLP",
-    "p": "p",
-    "id": "ID",
-    "dataset": "Data set",
-    "rho_sweep": "SAM's radius",
-    "relative_flatness": "Relative flatness",
-    "hessian_trace": "Hessian trace",
-    "adaptive_sharpness": "Adaptive (average)",
-    "gradient_norm": "Gradient norm",
-    "weight_norm": "Weight norm",
-    "test_accuracy": "Test accuracy",
-    "rho": "SAM's ρ",
-    "label_noise": "Random labels",
-    "loss": "Training loss",
-    "generalisation_gap": "Gap (points)",
-    "ece": "ECE",
-    "corruption_accuracy": "Corruption accuracy (%)",
-    "fisher_rao": "Fisher-Rao norm",
-    "fisher_rao_exact": "Fisher-Rao (exact)",
-    "sam_sharpness": "SAM sharpness",
-    "sam_sharpness_linear": "SAM sharpness (linear)",
-    "relative_flatness_summed": "Relative flatness (summed)",
-    "hessian_top_eigenvalue": "Top eigenvalue",
-    "adaptive_sharpness_worst": "Adaptive (worst case)",
-    "input_jacobian_norm": "Input Jacobian norm",
-}
+SHARPNESS: list[str] = WORDS["sharpness"]
+RELIABILITY: dict[str, int] = WORDS["reliability"]
+# `open_section` adds the profile's own conditions to these two.
+LABELS = WORDS["labels"] | {name: each["label"] for name, each in CONDITIONS.items()}
+CONDITION_STYLES = {name: (each["colour"], each["marker"]) for name, each in CONDITIONS.items()}
 
 
 def label(name: object) -> str:
     """The reader's name for one of our identifiers, such as a column."""
     text = str(name)
-    if radius := re.fullmatch(r"adversarial_accuracy_(\d+)", text):
-        return f"PGD at {radius[1]}/255"
-    if radius := re.fullmatch(r"sam_sharpness_at_(.+)", text):
-        return f"ρ = {radius[1]}"
-    return LABELS.get(text, text[:1].upper() + text[1:].replace("_", " "))
+    for pattern, words in WORDS["patterns"].items():
+        if match := re.fullmatch(pattern, text):
+            return match.expand(words)
+    return _declared(text) or text[:1].upper() + text[1:].replace("_", " ")
 
 
 def value_label(value: object) -> str:
     """The reader's name for a cell's value. A user's own names stay as they are."""
-    return LABELS.get(str(value), str(value))
+    return label(value) if str(value) in register.measure else _declared(str(value)) or str(value)
+
+
+def _declared(name: str) -> str | None:
+    labels = (table[name].label for table in register.TABLES if name in table)
+    return LABELS.get(name) or next(filter(None, labels), None)
+
+
+def unit_of(column: str) -> str | None:
+    """ "ratio" or "difference", as declared by the measure that the column is named after."""
+    named = [name for name in register.measure if f"_{name}_" in f"_{column}_"]
+    derived = "difference" if column in ("generalisation_gap", "disagreement") else "ratio"
+    return register.measure[max(named, key=len)].unit if named else derived
 
 
 def describe(runs: pd.DataFrame) -> str:

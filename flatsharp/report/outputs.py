@@ -55,7 +55,7 @@ class Paper:
 
     def __init__(self, folder: Path, notebook: str, origin: Origin) -> None:
         self.folder, self._notebook, self.origin = folder, notebook, origin
-        self.subsets = dict(origin.subsets)
+        self.subsets, self.saves = dict(origin.subsets), True  # a plan saves nothing
         self._parts: dict[str, _Part] = {}
         self._name, self._order, self._place = notebook, 0, notebook
 
@@ -107,11 +107,11 @@ class Paper:
         self._add(f"text/{name}.tex", f"{latex(text)}\n\n")
         _show(text)
 
-    def claim(self, claim: str, cells: Iterable[Cell]) -> pd.DataFrame:
+    def claim(self, claim: str, cells: Iterable[Cell], wording: str | None = None) -> pd.DataFrame:
         """Decide a claim, state its verdict, and return its cells."""
         decided = decide(cells)
         self._part.cells.append(decided.assign(claim=claim))
-        text = sentence(claim, decided)
+        text = sentence(claim, decided, wording)
         self._add(f"text/{claim}.tex", f"\\verdict{{{latex(text)}}}\n")
         _show(text)
         return decided
@@ -121,6 +121,8 @@ class Paper:
 
         `parts` lists all the parts that the notebook has now; any other goes.
         """
+        if not self.saves:
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             before = manifests(self.folder)

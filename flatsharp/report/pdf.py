@@ -1,6 +1,7 @@
 """Build the manuscript from an output folder's saved tables, figures and verdicts."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -8,7 +9,9 @@ from pathlib import Path
 
 from flatsharp.files import write_atomically
 from flatsharp.locations import SHIPPED
+from flatsharp.report.names import label
 from flatsharp.report.saved import digest_of_results, manifests
+from flatsharp.report.text import latex
 
 HOW_TO_GET_LATEX = (
     "the PDF needs LaTeX: install latexmk and TeX Live (on Debian: apt-get install latexmk "
@@ -39,8 +42,15 @@ def build_pdf(folder: Path) -> Path:
         for kind in ("tables", "figures", "text"):
             if (folder / kind).is_dir():
                 shutil.copytree(folder / kind, scratch / kind)
+        placed = re.findall(r"\\results\{(\w+)\}", (scratch / "paper.tex").read_text("utf-8"))
+        heading = None
         for place, paths in (item for part in parts.values() for item in part["places"].items()):
-            with (scratch / f"results-{place}.tex").open("a") as results:
+            # What the manuscript has no place for gets a section of its own.
+            with (scratch / f"results-{place if place in placed else 'others'}.tex").open(
+                "a", encoding="utf-8"
+            ) as results:
+                if place not in (*placed, heading):
+                    results.write(f"\\section{{{latex(label(heading := place))}}}\n")
                 results.writelines(f"\\input{{{path}}}\n" for path in paths)
         command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
         done = subprocess.run(

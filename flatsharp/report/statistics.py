@@ -10,6 +10,7 @@ from scipy import stats
 ALPHA = 0.05
 PAIRS_FOR_AN_INTERVAL = 5
 RESAMPLES = 9999
+PAIRED, TREND = ("Wilcoxon, difference", "Wilcoxon, log ratio"), "Page, mean rank correlation"
 
 Array = NDArray[np.float64]
 
@@ -32,7 +33,7 @@ def paired_test(treated: ArrayLike, control: ArrayLike, log: bool = False) -> Re
     differences = np.log(a / b) if log else a - b
     # Differences that are equal but for rounding, as accuracies' often are, must rank as ties.
     differences = np.array([float(f"{value:.12g}") for value in differences])
-    name, n = "Wilcoxon, log ratio" if log else "Wilcoxon, difference", len(differences)
+    name, n = PAIRED[log], len(differences)
     if n == 0:
         return Result(name, 0)
     low = high = effect = float(differences.mean())
@@ -85,7 +86,7 @@ def trend_test(blocks: ArrayLike) -> Result:
     The effect is the mean over seeds of Spearman's correlation with the order.
     """
     table = np.asarray(blocks, float)
-    (n, levels), name = table.shape, "Page, mean rank correlation"
+    (n, levels), name = table.shape, TREND
     if n == 0 or levels < 3:
         return Result(name, n)
     order = np.arange(levels) - (levels - 1) / 2

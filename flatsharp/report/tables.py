@@ -92,6 +92,11 @@ def summarise(
         data.append(row)
         shown.append(text)
     legend = "Mean (SEM) over seeds."
+    for column in (f"{measure}_left_out" for measure in measures if f"{measure}_left_out" in runs):
+        reasons = "; ".join(runs[column].dropna().unique())
+        legend += f" {label(column.removesuffix('_left_out'))} is left out: {reasons}." * bool(
+            reasons
+        )
     if marks is not None:
         legend += f" ↑ and ↓ mark a significant rise or fall (paired, corrected, α = {ALPHA})."
     frame = pd.DataFrame(shown, columns=[*keys, "runs", *measures])

@@ -1,4 +1,4 @@
-"""The shipped notebooks and their parameters."""
+"""Reading a notebook and its parameters."""
 
 import ast
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from flatsharp.errors import unknown
-from flatsharp.locations import SHIPPED
 
 
 @dataclass(frozen=True)
@@ -17,12 +16,6 @@ class Call:
     path: Path
     stem: str
     parameters: dict[str, Any] = field(default_factory=dict)
-
-
-def notebooks() -> dict[str, Path]:
-    """The numbered notebooks, in order, by their names without the number."""
-    paths = sorted((SHIPPED / "notebooks").glob("[0-9][0-9]_*.py"))
-    return {path.stem.partition("_")[2]: path for path in paths}
 
 
 def read_notebook(path: Path) -> Any:

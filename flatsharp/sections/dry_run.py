@@ -20,14 +20,14 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
     needed = [job for jobs in plans.values() for job in jobs]
     problems = {data: why for data in {job.spec.data for job in needed} if (why := _problem(data))}
     at_hand = [job for job in needed if job.spec.data not in problems]
-    costs = {
-        job.spec: estimate(job, store, default_device()) for job in missing_jobs(at_hand, store)
-    }
+    missing = missing_jobs(at_hand, store)
+    costs = {job.spec: estimate(job, store, default_device()) for job in missing}
+    lacking = {spec for job in missing for spec in job.specs}
     rows, seen = [], set()
     for notebook, jobs in plans.items():
         for spec in dict.fromkeys(job.spec for job in jobs):
             known, new = spec.data not in problems, spec not in seen
-            stored = known and (spec not in costs or store.entry(spec.run_id).has_weights())
+            stored = known and (spec not in lacking or store.entry(spec.run_id).has_weights())
             seen.add(spec)
             cost = costs.get(spec) if new else None
             rows.append(
@@ -55,7 +55,7 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
     megabytes = sum(cost.bytes for cost in costs.values()) / 1e6
     print(
         f"\n{len(seen)} runs: {len(seen) - to_train} in the store, {to_train} to train; "
-        f"{len(costs) + sum(spec.data in problems for spec in seen)} to measure.\n"
+        f"{len(lacking) + sum(spec.data in problems for spec in seen)} to measure.\n"
         f"Roughly {duration} on {workers} workers of this machine, "
         f"and {megabytes:,.0f} MB more in {store.root}."
     )

@@ -38,7 +38,7 @@ class OwnKernel(AsyncKernelManager):
 def execute(call: Call, folder: Path) -> None:
     """Keep the executed notebook in `folder`; one that fails goes beside the last good one."""
     done, failed = (folder / f"{call.stem}{suffix}.ipynb" for suffix in ("", ".failed"))
-    _quieten_libraries()
+    quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         source, result = Path(scratch) / "source.ipynb", Path(scratch) / "result.ipynb"
         nbformat.write(read_notebook(call.path), source)
@@ -66,7 +66,7 @@ def execute(call: Call, folder: Path) -> None:
     failed.unlink(missing_ok=True)
 
 
-def _quieten_libraries() -> None:
+def quieten_libraries() -> None:
     for name in ("papermill", "blib2to3", "traitlets"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("asyncio").addFilter(_is_news)
@@ -85,9 +85,13 @@ def _check_finished(notebook: Any) -> None:
             raise RuntimeError("a cell exited before the notebook's end")
 
 
+def one_line(kind: str, message: str) -> str:
+    return f"{kind}: {' '.join(message.split())}"
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, papermill.PapermillExecutionError):
-        return f"cell {error.exec_count} raised {error.ename}: {' '.join(error.evalue.split())}"
+        return f"cell {error.exec_count} raised {one_line(error.ename, error.evalue)}"
     return str(error)
 
 

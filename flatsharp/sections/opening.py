@@ -2,22 +2,22 @@
 
 import sys
 import warnings
-from contextvars import ContextVar
+from itertools import cycle
 from pathlib import Path
 from textwrap import shorten
 
 import matplotlib as mpl
 
 from flatsharp.locations import working_folder
-from flatsharp.report.figures import STYLE
+from flatsharp.report.figures import SERIES_COLOURS, STYLE
+from flatsharp.report.names import CONDITION_STYLES, LABELS
 from flatsharp.report.outputs import Origin, Paper
+from flatsharp.sections import planning
 from flatsharp.sections.catalogue import assigned_names, check_parameters
 from flatsharp.study.profile import Profile
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.seeds import parse_seeds, seeds_label
 from flatsharp.study.study import Study
-
-planning = ContextVar("planning", default=False)
 
 
 def open_section(
@@ -31,10 +31,15 @@ def open_section(
     scale += f", seeds {shorten(', '.join(map(str, chosen)), 40)}" if chosen else ""
     subsets = {name: m.examples for name, m in loaded.measures.items() if m.examples and not m.skip}
     origin = Origin(scale, subsets, loaded.settings_of(notebook, chosen))
+    spare = cycle(SERIES_COLOURS)
+    for name, condition in loaded.conditions.items():
+        LABELS.update({name: condition.label} if condition.label else {})
+        CONDITION_STYLES[name] = (condition.colour or next(spare), condition.marker)
     mpl.rcParams.update(STYLE)
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's widgets, which we never show
     paper = Paper(output_folder(loaded, chosen, out), notebook, origin)
-    return Study(loaded, chosen, planning=planning.get()), paper
+    paper.saves = planning.recorder is None
+    return Study(loaded, chosen, planning=planning.recorder), paper
 
 
 def output_folder(profile: Profile, seeds: tuple[int, ...] | None, out: object) -> Path:

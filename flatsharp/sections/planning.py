@@ -1,32 +1,67 @@
-"""Ask a notebook which runs it needs, by executing it up to its call of the study."""
+"""Ask notebooks which runs they need, by executing their first cells in a real kernel."""
 
-import contextlib
-import io
-from typing import Any
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import matplotlib as mpl
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 from flatsharp._compute.jobs import Job
 from flatsharp.sections.catalogue import Call, read_notebook
-from flatsharp.sections.opening import planning
-from flatsharp.study.study import Planned
+from flatsharp.sections.execution import NotebookError, OwnKernel, one_line, quieten_libraries
+
+recorder: Callable[[list[Job]], None] | None = None  # set in a kernel that only plans
 
 
-def plan(call: Call) -> list[Job]:
+class Planned(BaseException):
+    """Stops a notebook that has no `plan` cell at its first request."""
+
+
+def record(path: str, stop: bool) -> None:
+    """From now on, this kernel's studies write their jobs to `path`, and train nothing."""
+    global recorder
+
+    def recorder(jobs: list[Job]) -> None:
+        with Path(path).open("a") as file:
+            file.writelines(json.dumps(job.to_json(sealed=False)) + "\n" for job in jobs)
+        if stop:
+            raise Planned
+
+
+def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
+    """Each call's jobs. One kernel serves all, since starting one takes longer than planning."""
+    quieten_libraries()
+    notebook = nbformat.v4.new_notebook()
+    client = NotebookClient(notebook, kernel_manager_class=OwnKernel, shutdown_kernel="immediate")
+    with tempfile.TemporaryDirectory() as scratch, client.setup_kernel(cleanup_kc=True):
+        paths = {call.stem: Path(scratch) / f"{index}.jsonl" for index, call in enumerate(calls)}
+        for call in calls:
+            paths[call.stem].touch()
+            try:
+                for source in _sources(call, paths[call.stem]):
+                    notebook.cells = [nbformat.v4.new_code_cell(source)]
+                    client.execute_cell(notebook.cells[0], 0)
+            except CellExecutionError as error:
+                if error.ename != Planned.__name__:
+                    raise NotebookError(
+                        f"{call.stem}: {one_line(error.ename, error.evalue)}"
+                    ) from error
+        lines = {stem: path.read_text().splitlines() for stem, path in paths.items()}
+    return {stem: [Job.from_json(json.loads(line)) for line in lines[stem]] for stem in lines}
+
+
+def _sources(call: Call, path: Path) -> list[str]:
+    """The notebook through its last `plan` cell, or all of it, with the call's parameters."""
     cells = [cell for cell in read_notebook(call.path).cells if cell.cell_type == "code"]
-    if not any("study.results(" in c.source or "study.gather(" in c.source for c in cells):
-        return []
-    mpl.use("agg")
-    namespace: dict[str, Any] = {"__name__": "__main__"}
-    token = planning.set(True)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            for cell in cells:
-                exec(compile(cell.source, call.path.name, "exec"), namespace)
-                if "parameters" in cell.metadata.get("tags", ()):
-                    namespace |= call.parameters
-    except Planned as planned:
-        return planned.jobs
-    finally:
-        planning.reset(token)
-    return []
+    tagged = [n for n, cell in enumerate(cells, 1) if "plan" in cell.metadata.get("tags", ())]
+    sources = [f"import {__name__}; {__name__}.record({str(path)!r}, {not tagged})", "%reset -f"]
+    for cell in cells[: max(tagged, default=None)]:
+        sources.append(cell.source)
+        if "parameters" in cell.metadata.get("tags", ()):
+            sources.append(
+                "\n".join(f"{key} = {value!r}" for key, value in call.parameters.items())
+            )
+    return sources

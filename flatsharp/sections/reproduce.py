@@ -2,28 +2,26 @@
 
 import os
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from flatsharp import register
 from flatsharp._compute.jobs import missing_jobs
 from flatsharp._compute.local import LocalExecutor
-from flatsharp.errors import unknown
+from flatsharp._compute.trial import try_parts
+from flatsharp.errors import one_of
 from flatsharp.report.outputs import slug
 from flatsharp.report.pdf import NoLatexError, build_pdf
-from flatsharp.sections.catalogue import Call, check_parameters, notebooks, parameters
+from flatsharp.report.saved import manifests
+from flatsharp.sections.catalogue import Call, check_parameters, parameters
 from flatsharp.sections.dry_run import print_plan
 from flatsharp.sections.execution import execute
 from flatsharp.sections.opening import output_folder
 from flatsharp.sections.planning import plan
-from flatsharp.study.profile_files import load_profile
+from flatsharp.study.profile_files import load_profile, notebooks
 from flatsharp.study.seeds import parse_seeds
 from flatsharp.study.study import Study
-from flatsharp.training import RunSpec
-from flatsharp.training.loop import initial_network
 
 
 @dataclass(frozen=True)
@@ -51,20 +49,30 @@ def reproduce(options: Options) -> None:
     seeds = None if given["seeds"] is None else parse_seeds(given["seeds"])
     study, folder = Study(profile, seeds), output_folder(profile, seeds, given["out"])
 
-    calls = _calls(study, options.only, given)
-    if options.only not in (None, "findings") and (folder / "claims.csv").exists():
-        shared = {name: given[name] for name in ("profile", "seeds", "out")}
-        calls += _calls(study, "findings", shared)  # or the verdicts would outlive their tables
-    plans = {call.stem: plan(call) for call in calls}
+    paths, sections = notebooks(profile.notebooks), register.section
+    last = {name for name in paths if name in sections and sections[name].last}
+    if options.only is None:
+        idle = {n for n in sections if sections[n].optional} - profile.model_fields_set
+        names = [name for name in paths if name not in idle]
+    else:  # verdicts must not outlive their tables
+        saved = {part["notebook"] for part in manifests(folder).values()}
+        names = list(dict.fromkeys([one_of("notebook", options.only, paths), *last & saved]))
+    shared = {key: given[key] for key in ("profile", "seeds", "out")}
+    calls = [
+        call
+        for name in sorted(names, key=last.__contains__)
+        for call in _calls(study, name, paths[name], given if name == options.only else shared)
+    ]
+    plans = plan(calls)
     if options.dry_run:
         print_plan(plans, study.store, options.jobs)
         return
 
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
-    specs = {job.spec.run_id: job.spec for job in missing}
+    specs = {spec.run_id: spec for job in missing for spec in job.specs}
     untrained = {key: s for key, s in specs.items() if not study.store.entry(key).has_weights()}
-    print(f"{profile.name}: {len(untrained)} runs to train, {len(missing)} to measure", flush=True)
-    _check_networks(untrained.values())
+    print(f"{profile.name}: {len(untrained)} runs to train, {len(specs)} to measure", flush=True)
+    try_parts(missing)
     (folder / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, and not hours in
     if options.slurm:
         from flatsharp._compute.slurm import SlurmExecutor
@@ -79,7 +87,7 @@ def reproduce(options: Options) -> None:
             executor.wait(job.spec for job in plans[call.stem])
             executor.say(f"running {call.stem}")
             execute(call, folder / "notebooks")
-    if calls[-1].path == notebooks()["findings"]:
+    if set(names) & last:
         try:
             build_pdf(folder)
         except NoLatexError as error:
@@ -87,28 +95,15 @@ def reproduce(options: Options) -> None:
     print(f"Wrote {_shown(folder)} in {(time.monotonic() - start) / 60:.1f} minutes")
 
 
-def _calls(study: Study, only: str | None, given: dict[str, Any]) -> list[Call]:
-    """The notebooks to run. `training` runs once for each pair, so each has its own copy."""
-    shipped = notebooks()
-    if only is not None and only not in shipped:
-        raise ValueError(unknown("notebook", only, shipped))
-    calls = []
-    for name in [only] if only else shipped:
-        path = shipped[name]
-        check_parameters(name, given, parameters(path))
-        if name != "training":
-            calls.append(Call(path, path.stem, given))
-            continue
-        for dataset, model in study.pairs(given.get("dataset"), given.get("model")):
-            pair = {"dataset": dataset, "model": model}
-            calls.append(Call(path, slug(path.stem, dataset, model), given | pair))
-    return calls
-
-
-def _check_networks(specs: Iterable[RunSpec]) -> None:
-    """Build each network once, so that a bad shape or missing weights fail now, not hours in."""
-    for spec in {(s.data, s.model, s.width, s.pretrained): s for s in specs}.values():
-        initial_network(spec, torch.device("cpu"))
+def _calls(study: Study, name: str, path: Path, given: dict[str, Any]) -> list[Call]:
+    """One call of a notebook, or one for each pair, so that each has its own executed copy."""
+    check_parameters(name, given, parameters(path))
+    if name not in register.section or not register.section[name].each_pair:
+        return [Call(path, path.stem, given)]
+    return [
+        Call(path, slug(path.stem, dataset, model), given | {"dataset": dataset, "model": model})
+        for dataset, model in study.pairs(given.get("dataset"), given.get("model"))
+    ]
 
 
 def _shown(folder: Path) -> Path:

@@ -1,113 +1,93 @@
 """What a profile may say. `profile_files.py` reads one; docs/profiles.md describes each key."""
 
-import re
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
+from flatsharp import register
 from flatsharp.data import MAX_IMAGE_SIZE
-from flatsharp.errors import unknown
-from flatsharp.models import IMAGE_MODELS
+from flatsharp.errors import one_of
+from flatsharp.locations import CONDITIONS, STANDARD_CONDITIONS
 from flatsharp.models.pretrained import NETWORKS
-from flatsharp.models.vit import check_shape
-from flatsharp.study.probes import ALL_MEASURES
-from flatsharp.study.seeds import parse_seeds
+from flatsharp.study.schema import (
+    BatchSize,
+    Count,
+    Experiment,
+    KeyedError,
+    Measure,
+    Model,
+    NotNegative,
+    Positive,
+    Section,
+    Seeds,
+    Several,
+    Share,
+    Width,
+    Word,
+    typed,
+)
 from flatsharp.training.spec import fingerprint
 
-T = TypeVar("T")
-Condition = Literal["baseline", "sam", "augment", "augment_sam", "weight_decay", "weight_decay_sam"]
-CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 
+class Shared(Section):
+    """The settings of a run that all conditions share, unless one sets its own."""
 
-def model_name(text: str) -> str:
-    """The model that people mean by `ResNet-18` or `VGG19-BN`; other text comes back as it is."""
-    name = re.sub(r"[\s_-]", "", text.lower()).removesuffix("bn")
-    return name if name in IMAGE_MODELS else text
-
-
-def _known_model(text: str) -> str:
-    if model_name(text) not in IMAGE_MODELS:
-        raise ValueError(unknown("model", text, IMAGE_MODELS))
-    return model_name(text)
-
-
-def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
-    for index, value in enumerate(values):
-        if value in values[:index]:
-            raise ValueError(f"{value} is given twice")
-    return values
-
-
-def _whole(value: Any) -> Any:
-    """Let a whole number be written as `1e5`."""
-    scientific = isinstance(value, str) and re.fullmatch(r"[0-9.]+[eE]\+?[0-9]", value)
-    return float(value) if scientific else value
-
-
-Seeds = Annotated[tuple[int, ...], BeforeValidator(parse_seeds)]
-Several = Annotated[
-    tuple[T, ...],
-    Field(min_length=1, max_length=100),
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-    AfterValidator(_distinct),
-]
-Model = Annotated[str, AfterValidator(_known_model)]
-Count = Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)]
-BatchSize = Annotated[Count, Field(ge=2)]  # batch norm needs two
-Width = Annotated[int, Field(ge=1, le=4096)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Word = Annotated[str, Field(pattern=r"^[\w.,:@+=/&|-]+$")]  # safe in a line of a job script
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise UnknownKeyError(key, unknown("key", key, cls.model_fields))
-        return given
-
-
-class UnknownKeyError(ValueError):
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class Experiment(Section):
-    seeds: Seeds | None = None  # None: the main table's
-
-
-class Recipe(Experiment):
-    """How a network is trained: under `training` for all, or under a model for that one."""
-
-    conditions: Several[Condition] = CONDITIONS
     epochs: Count = 100
     batch_size: BatchSize = 256
     learning_rate: Positive = 0.001
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     schedule: Literal["constant", "cosine", "cosine_per_batch"] = "constant"
-    weight_decay: Positive = 5e-4
-    rho: Positive = 0.05
     sam_batch_norm: Literal["first_pass", "both_passes"] = "first_pass"
     precision: Literal["float32", "bfloat16"] = "float32"
     compile: bool = False
+    optimiser: Annotated[str, AfterValidator(lambda name: register.optimiser.find(name).name)] = (
+        "sgd"
+    )
+    criterion: Annotated[str, AfterValidator(lambda name: register.criterion.find(name).name)] = (
+        "plain"
+    )
+    criterion_options: dict[str, Any] = {}
+
+
+class Recipe(Shared, Experiment):
+    """How a network is trained: under `training` for all, or under a model for that one."""
+
+    conditions: Several[str] = STANDARD_CONDITIONS
+    weight_decay: Positive = 5e-4  # these two apply only in conditions that `use` them
+    rho: Positive = 0.05
+
+
+class Changes(Shared):
+    augment: bool = False
+    weight_decay: NotNegative = 0
+    rho: NotNegative = 0
+    label_noise: Share = 0
+    width: Width = 64
+
+
+class Condition(Section):
+    label: str | None = None
+    set: Changes = Changes()
+    use: Several[Literal["weight_decay", "rho"]] = ()
+    control: str = "baseline"
+    colour: Annotated[str, Field(pattern=r"^#[0-9A-Fa-f]{6}$")] | None = None
+    marker: Literal["o", "s", "^", "v", "<", ">", "D", "P", "X", "*"] = "X"
+
+    def changes(self, recipe: Recipe) -> dict[str, Any]:
+        """The settings of a run of this condition, besides its data, network and seed."""
+        own = self.set.model_dump(exclude_unset=True)
+        shared = {*Shared.model_fields, *self.use} - {"criterion_options" * ("criterion" in own)}
+        changes = recipe.model_dump(include=shared) | own
+        part, given = register.criterion[changes["criterion"]], changes.get("criterion_options", {})
+        options = {key: typed(value, part.defaults.get(key)) for key, value in given.items()}
+        part.settings(options)
+        return changes | {"criterion_options": options}
 
 
 class Network(Recipe):
-    width: Width | None = None  # None: the paper's
+    width: Width | None = None  # None: the model's own
     pretrained: str | None = None
     train_per_class: Count | None = None  # None: the data set's
 
@@ -118,13 +98,13 @@ class Dataset(Section):
     test_per_class: Count | None = None
     image_size: Annotated[int, Field(ge=8, le=MAX_IMAGE_SIZE)] | None = None
     require_full: bool = False
+    padding: Annotated[int, Field(ge=0, le=MAX_IMAGE_SIZE)] | None = None
     models: Annotated[dict[Model, Network], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
         for name, network in self.models.items():
-            if name == "vit":
-                check_shape(network.width or IMAGE_MODELS[name], self.image_size or 32)
+            register.model[name].checked("width", network.width or register.model[name].width)
             if network.pretrained and name not in NETWORKS:
                 raise ValueError(f"{name} has no pretrained form; {' and '.join(NETWORKS)} do")
             if network.pretrained and network.width not in (None, 64):
@@ -133,68 +113,31 @@ class Dataset(Section):
 
 
 class MeasureSettings(Section):
-    """`examples`, and the options of any measure; `Profile` checks that each is the measure's."""
+    """These two keys, and the measure's own options."""
 
+    model_config = ConfigDict(extra="allow")
     skip: bool = False
     examples: Count | None = None
-    rho: Positive | None = None
-    draws: Annotated[Count, Field(ge=2)] | None = None
-    steps: Count | None = None
-    tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
-    max_iterations: Count | None = None
-    pairs: Annotated[Count, Field(ge=2)] | None = None
-    points: Annotated[int, Field(ge=3, le=1001)] | None = None
-    extent: Positive | None = None
-    bins: Count | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"skip", "examples"}, exclude_none=True)
+        return dict(self.model_extra or {})
 
 
-class ToyObjectives(Experiment):
-    points: Annotated[Count, Field(ge=2)] = 10_000
-    epochs: Count = 100_000
-    draws: Annotated[Count, Field(ge=2)] = 1000
-    radii: Several[Positive] = (0.0005, 0.005, 0.05, 0.5)
-    target_losses: Several[Positive] = (50.0,)
-    standardised_target_losses: Several[Positive] = (0.5,)
-    max_epochs: Count = 1_000_000
+def _checked_measures(measures: dict[str, MeasureSettings]) -> dict[str, MeasureSettings]:
+    for name, settings in measures.items():
+        with _under(name):
+            part = register.measure.find(name)
+            valid, defaults = ["skip", "examples", *part.defaults], part.defaults
+            given = {
+                one_of("key", k, valid): v for k, v in settings.options.items() if v is not None
+            }
+            options = {k: part.checked(k, typed(v, defaults[k])) for k, v in given.items()}
+        measures[name] = MeasureSettings(skip=settings.skip, examples=settings.examples, **options)
+    return measures
 
 
-class HyperparameterGrid(Experiment):
-    models: Several[Model] = ("resnet18",)
-    batch_sizes: Several[BatchSize] = (128, 256)
-    learning_rates: Several[Positive] = (0.001, 0.01)
-
-
-class RhoSweep(Experiment):
-    radii: Several[Annotated[float, Field(ge=0)]] = (0, 0.0025, 0.005, 0.025, 0.05, 0.25, 0.5)
-
-
-class RandomLabels(Experiment):
-    shares: Several[Share] = (0, 0.2, 0.4, 0.6, 0.8, 1)
-    noise_seed: Annotated[int, Field(ge=0)] = 0
-    epochs: Count | None = None  # None: the main table's
-
-
-class Landscapes(Experiment):
-    seeds: Seeds | None = (0,)
-    every_pair: bool = False
-
-
-class DecisionBoundaries(Experiment):
-    factors: Several[Annotated[float, Field(gt=0, lt=1)]] = (0.1, 0.3, 0.5, 0.7, 0.9)
-    epochs: Count = 300
-
-
-class Curvature(Experiment):
-    rescale: Positive = 10
-
-
-class Controls(Experiment):
-    common_loss: Positive = 0.5
-    pgd_radii: Several[Annotated[int, Field(ge=1, le=255)]] = (1, 2, 8)
+Measures = Annotated[dict[str, MeasureSettings], AfterValidator(_checked_measures)]
 
 
 class Slurm(Section):
@@ -210,36 +153,57 @@ class Slurm(Section):
 
 
 class Profile(Section):
+    """`load_profile` adds a field for each section."""
+
     name: str
     description: str = ""
     caveat: str = ""
+    plugins: tuple[str, ...] = ()
+    notebooks: tuple[str, ...] = ()
     seeds: Seeds = (0,)
+    conditions: dict[str, Condition] = {k: Condition(**v) for k, v in CONDITIONS.items()}
     training: Recipe = Recipe()
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
-    measures: dict[str, MeasureSettings] = {}
-    toy_objectives: ToyObjectives = ToyObjectives()
-    hyperparameter_grid: HyperparameterGrid = HyperparameterGrid()
-    rho_sweep: RhoSweep = RhoSweep()
-    random_labels: RandomLabels = RandomLabels()
-    augmented_sharpness: Experiment = Experiment()
-    landscapes: Landscapes = Landscapes()
-    decision_boundaries: DecisionBoundaries = DecisionBoundaries()
-    curvature: Curvature = Curvature()
-    controls: Controls = Controls()
-    conventions: Experiment = Experiment()
-    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60
+    measures: Measures = {}
+    also_measure: Several[Measure] | tuple[()] = ()
+    checkpoint_seconds: NotNegative = 60
     slurm: Slurm = Slurm()
 
-    @field_validator("measures")
+    @field_validator("conditions", mode="before")
     @classmethod
-    def _known_measures(cls, measures: dict[str, MeasureSettings]) -> dict[str, MeasureSettings]:
-        for name, settings in measures.items():
-            if name not in ALL_MEASURES:
-                raise UnknownKeyError(name, unknown("measure", name, ALL_MEASURES))
-            valid = ["skip", "examples", *ALL_MEASURES[name].defaults]
-            for option in settings.options.keys() - valid:
-                raise UnknownKeyError(name, unknown("key", option, valid))
-        return measures
+    def _beside_the_shipped(cls, own: Any) -> Any:
+        if not isinstance(own, dict):
+            return own
+        changed = {k: CONDITIONS.get(k, {}) | v for k, v in own.items() if isinstance(v, dict)}
+        return CONDITIONS | own | changed
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, condition in self.conditions.items():
+            with _under("conditions", name):
+                one_of("control", condition.control, self.conditions)
+                condition.changes(self.training)
+                if name != condition.control and not (
+                    condition.use or condition.set.model_fields_set
+                ):
+                    raise ValueError("it changes nothing; give its settings under `set`")
+        for dataset, model in self.pairs:
+            data, recipe = self.datasets[dataset], self.network(dataset, model)
+            own = "conditions" in data.models[model].model_fields_set
+            with _under(
+                *("datasets", dataset, "models", model) if own else ["training"], "conditions"
+            ):
+                for name in recipe.conditions:
+                    condition = self.conditions[one_of("condition", name, self.conditions)]
+                    condition.changes(recipe)
+                    if condition.control not in ("baseline", *recipe.conditions):
+                        raise ValueError(f"{name} is compared with {condition.control}; add that")
+            files = data.model_fields_set & {"folder", "image_size", "require_full", "padding"}
+            if files and (part := register.dataset.get(dataset)) and part.file:
+                raise KeyedError(
+                    "a plugin's data set has no such key", "datasets", dataset, min(files)
+                )
+        return self
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -254,8 +218,8 @@ class Profile(Section):
 
     def settings_of(self, notebook: str, seeds: tuple[int, ...] | None) -> str:
         """A hash of the keys that can change a notebook's results."""
-        borrowed = {"curvature": "rho_sweep", "conventions": "random_labels"}.get(notebook, "")
-        keys = {"seeds", "training", "datasets", "measures", notebook, borrowed}
+        keys = {"seeds", "conditions", "training", "datasets", "measures", notebook}
+        keys |= set(part.reads if (part := register.section.get(notebook)) else ())
         settings = self.model_dump(include=keys, exclude_defaults=True)
         return fingerprint(settings | {"given seeds": seeds, "main": self.main})
 
@@ -263,3 +227,11 @@ class Profile(Section):
         """The model's own keys, over those of `training`."""
         own = self.datasets[dataset].models[model].model_dump(exclude_unset=True)
         return Network(**self.training.model_dump() | own)
+
+
+@contextmanager
+def _under(*keys: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise KeyedError(str(error), *keys) from None

@@ -1,17 +1,22 @@
 """Read a profile from YAML as people save it, through its chain of `extends`."""
 
 import codecs
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
+from flatsharp import register
+from flatsharp._plugins import load_plugins
 from flatsharp.data import DATASETS, dataset_name
 from flatsharp.errors import unknown
-from flatsharp.locations import SHIPPED, working_folder
-from flatsharp.study.profile import Profile, UnknownKeyError, model_name
+from flatsharp.locations import SHIPPED, SHIPPED_PLUGINS, working_folder
+from flatsharp.study.profile import Profile
+from flatsharp.study.schema import Experiment, KeyedError, model_name
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # after aliases are expanded
@@ -22,7 +27,7 @@ _SPELLINGS: dict[object, Callable[[str], str]] = {"datasets": dataset_name, "mod
 
 
 def shipped_profiles() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((SHIPPED / "params").glob("*.yaml"))}
+    return {path.stem: path for path in sorted((SHIPPED / "params").glob("[!_]*.yaml"))}
 
 
 def load_profile(name_or_file: str | Path) -> Profile:
@@ -40,17 +45,50 @@ def load_profile(name_or_file: str | Path) -> Profile:
             raise ValueError(f"{child}: extends: {parent} leads back to this file")
     merged: dict[str, Any] = {}
     for file, layer in reversed(layers.items()):
+        for key in layer.keys() & {"plugins", "notebooks"}:  # these add to the inherited lists
+            if (names := layer[key]) is not None:
+                names = names if isinstance(names, list) else [names]
+                paths = [str((file.parent / Path(str(n)).expanduser()).resolve()) for n in names]
+                layer[key] = list(dict.fromkeys([*merged.get(key, ()), *paths]))
         merged = _merge(merged, layer)
         if file != next(iter(layers)):  # what a profile says of itself is not true of a changed one
             merged |= {"description": f"changed from {file.stem}", "caveat": ""}
             merged.pop("name", None)
+    merged = {k: v for k, v in merged.items() if v is not None or k not in ("plugins", "notebooks")}
+    load_plugins([*SHIPPED_PLUGINS, *merged.get("plugins", ())])
+    sections = dict.fromkeys(notebooks(merged.get("notebooks", ())), Experiment)
+    sections |= {name: part.function for name, part in register.section.items()}  # type: ignore[misc]
     try:
-        profile = Profile.model_validate({"name": next(iter(layers)).stem} | merged)
+        profile = _profile_type(tuple(sections.items())).model_validate(
+            {"name": next(iter(layers)).stem} | merged
+        )
     except ValidationError as error:
         raise ValueError(_explain(error.errors()[0], layers)) from None
     if "/" in profile.name or not profile.name.strip("."):
         raise ValueError(f"{next(iter(layers))}: name: {profile.name!r} cannot name a folder")
     return profile
+
+
+def notebooks(own: Iterable[str] = ()) -> dict[str, Path]:
+    """The shipped notebooks, then a profile's `own`, by their names without the number."""
+    paths = [*sorted((SHIPPED / "notebooks").glob("[0-9][0-9]_*.py")), *map(Path, own)]
+    for path in paths:
+        if not path.is_file():
+            raise ValueError(
+                f"{path}: this notebook is missing; correct `notebooks` in the profile"
+            )
+    return {re.sub(r"^\d+_", "", path.stem): path for path in paths}
+
+
+@cache
+def _profile_type(sections: tuple[tuple[str, Any], ...]) -> type[Profile]:
+    fields: Any = {}
+    for name, kind in sections:
+        if not (isinstance(kind, type) and issubclass(kind, Experiment)):
+            raise register.section[name].error("must be a subclass of Experiment")
+        if name not in Profile.model_fields:
+            fields[name] = (kind, kind())
+    return create_model("Profile", __base__=Profile, **fields)
 
 
 def _locate(text: str, *folders: Path) -> Path:
@@ -159,8 +197,8 @@ def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
 def _explain(error: Any, layers: dict[Path, dict[str, Any]]) -> str:
     keys: Keys = tuple(key for key in error["loc"] if key != "[key]")
     cause = error.get("ctx", {}).get("error")
-    if isinstance(cause, UnknownKeyError):
-        keys += (cause.key,)
+    if isinstance(cause, KeyedError):
+        keys += cause.keys
     if cause:
         problem = str(cause)
     elif error["type"] == "literal_error":

@@ -8,22 +8,26 @@ import pandas as pd
 
 from flatsharp._compute.store import Store
 from flatsharp.study.probes import Probe
-from flatsharp.training import Images, RunSpec, load_task
-from flatsharp.training.loop import batch_sizes
+from flatsharp.training import Images, Registered, RunSpec, load_task
+from flatsharp.training.trainer import batch_sizes
 
 _SETTINGS = ["run_id", "dataset", "condition", "batches", "outcome", *RunSpec.__dataclass_fields__]
+_OUTCOME = ["train_examples", "test_examples", "batches", "outcome", "epochs_trained"]
 
 
-def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store) -> pd.DataFrame:
+def results_frame(
+    specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store | None
+) -> pd.DataFrame:
     """One row for each spec: its settings, its outcome and a column for each probe.
 
     A measure that was not taken or not finite is NaN, and its row stays. `<column>_stderr`,
-    `<column>_converged` and `<column>_detail` appear for the measures that have them.
+    `_converged`, `_detail` and `_left_out` appear for the measures that have them, and
+    `curve_detail` holds the learning curve. With no store, the rows hold only their settings.
     """
-    rows = [_row(spec, probes, store) for spec in specs]
+    rows = [_settings(spec) | (_stored(spec, probes, store) if store else {}) for spec in specs]
     frame = pd.DataFrame(rows, columns=None if rows else _SETTINGS)
     columns = [probe.column for probe in probes]
-    frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *columns])))
+    frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *_OUTCOME, *columns])))
     frame = frame.astype(dict.fromkeys([*columns, "stop_at_loss"], float))
     if {"train_accuracy", "test_accuracy"} <= set(columns):
         frame["generalisation_gap"] = 100 * (frame.train_accuracy - frame.test_accuracy)
@@ -31,7 +35,7 @@ def results_frame(specs: Sequence[RunSpec], probes: Sequence[Probe], store: Stor
         frame["relative_flatness_summed"] = frame.relative_flatness * frame.batches
     if "predictions" in columns:
         frame["disagreement"] = disagreement(specs, [row.get("predictions_detail") for row in rows])
-    return frame.drop(columns=["predictions", "landscape", "decision_map"], errors="ignore")
+    return frame.drop(columns=[probe.column for probe in probes if probe.part.unit is None])
 
 
 def disagreement(specs: Sequence[RunSpec], predictions: Sequence[list[int] | None]) -> list[float]:
@@ -51,31 +55,39 @@ def disagreement(specs: Sequence[RunSpec], predictions: Sequence[list[int] | Non
     return [one(spec) for spec in specs]
 
 
-def _row(spec: RunSpec, probes: Sequence[Probe], store: Store) -> dict[str, Any]:
+def _settings(spec: RunSpec) -> dict[str, Any]:
+    data = {} if isinstance(spec.data, Images | Registered) else dict(vars(spec.data))
+    row: dict[str, Any] = {"run_id": None, "dataset": spec.data.name, "model": spec.model}
+    row |= {"condition": spec.condition, "seed": spec.seed}
+    row |= {key: value for key, value in vars(spec).items() if key not in ("data", "name")}
+    row |= {key: value for key, value in data.items() if key not in ("name", "points")}
+    options = ", ".join(f"{key}={value}" for key, value in spec.criterion_options)
+    return row | {"pretrained": spec.pretrained is not None, "criterion_options": options}
+
+
+def _stored(spec: RunSpec, probes: Sequence[Probe], store: Store) -> dict[str, Any]:
     entry, task = store.entry(spec.run_id), load_task(spec.data)
     record = entry.record()
     if record is None:
         raise ValueError(f"{entry.folder} has left the store while in use; run again")
-    data = {} if isinstance(spec.data, Images) else dict(vars(spec.data))
-    row: dict[str, Any] = {"run_id": spec.run_id, "dataset": spec.data.name, "model": spec.model}
-    row |= {"condition": spec.condition, "seed": spec.seed}
-    row |= {key: value for key, value in vars(spec).items() if key != "data"}
-    row |= {key: value for key, value in data.items() if key not in ("name", "points")}
     examples = len(task.train.targets)
-    measured: dict[str, Any] = {
-        "pretrained": spec.pretrained is not None,
+    row: dict[str, Any] = {
+        "run_id": entry.run_id,
         "train_examples": examples,
         "test_examples": len(task.test.targets),
         "batches": len(batch_sizes(examples, spec.batch_size)),
         "outcome": record["outcome"],
         "epochs_trained": record["epochs"],
+        "curve_detail": record.get("curve"),
     }
     for probe in probes:
-        result = (None if probe.skip else entry.measure(probe.key(spec))) or {}
-        measured[probe.column] = np.nan if result.get("value") is None else result["value"]
-        for extra in ("stderr", "converged", "detail"):
+        result = {"left_out": probe.left_out(spec.data)}
+        if not (probe.skip or result["left_out"]):
+            result = entry.measure(probe.key(spec)) or {}
+        row[probe.column] = np.nan if result.get("value") is None else result["value"]
+        for extra in ("stderr", "converged", "detail", "left_out"):
             if result.get(extra) is not None:
-                measured[f"{probe.column}_{extra}"] = result[extra]
+                row[f"{probe.column}_{extra}"] = result[extra]
         if probe.measure == "loss" and result.get("reason") == "not finite":
-            measured["outcome"] = "diverged"
-    return row | measured
+            row["outcome"] = "diverged"
+    return row

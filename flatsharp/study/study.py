@@ -1,42 +1,31 @@
 """What a notebook talks to: specs and probes from a profile in, DataFrames out."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import nn
 
+from flatsharp import register
 from flatsharp._compute.jobs import Job, missing_jobs, stored_model
 from flatsharp._compute.local import LocalExecutor
+from flatsharp._compute.probe import corruptions
 from flatsharp._compute.store import Store
+from flatsharp._compute.trial import try_parts
+from flatsharp._plugins import load_plugins
 from flatsharp.data import dataset_name
-from flatsharp.errors import unknown
-from flatsharp.models import IMAGE_MODELS
+from flatsharp.errors import one_of, unknown
 from flatsharp.study.probes import Probe, View
-from flatsharp.study.profile import Experiment, Profile, model_name
+from flatsharp.study.profile import MeasureSettings, Profile
 from flatsharp.study.results import results_frame
-from flatsharp.training import Images, RunSpec
+from flatsharp.study.schema import Experiment, model_name
+from flatsharp.training import Images, Registered, RunSpec, load_task
 
 Request = tuple[Sequence[RunSpec], Sequence[Probe]]
 
 MAX_RUNS = 100_000
-ON_TEST_IMAGES = {
-    "ece",
-    "predictions",
-    "corruption_accuracy",
-    "adversarial_accuracy",
-    "input_jacobian_norm",
-    "boundary_crossings",
-}
-
-
-class Planned(Exception):
-    """Stops a notebook that is only being asked what it needs."""
-
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs = jobs
 
 
 class Study:
@@ -45,10 +34,15 @@ class Study:
         profile: Profile,
         seeds: tuple[int, ...] | None = None,
         store: Store | None = None,
-        planning: bool = False,
+        planning: Callable[[list[Job]], None] | None = None,
     ) -> None:
         self.profile, self._seeds, self._planning = profile, seeds, planning
         self.store = store or Store()
+
+    def changed(self, **keys: Any) -> "Study":
+        """The study under other values of the profile's keys, such as a section's `datasets`."""
+        profile = type(self.profile)(**dict(self.profile) | keys)
+        return Study(profile, self._seeds, self.store, self._planning)
 
     def pairs(self, dataset: object = None, model: object = None) -> list[tuple[str, str]]:
         """The profile's pairs of data set and model, narrowed by either name."""
@@ -76,37 +70,42 @@ class Study:
 
     def baseline(self, *pair: str) -> RunSpec:
         """The unregularised run of a (data set, model); by default, of the main table."""
+        return self.spec("baseline", *pair).replace(name=None)
+
+    def spec(self, condition: str, *pair: str) -> RunSpec:
+        """One of the profile's conditions on a pair, at seed 0."""
         dataset, model = pair or self.profile.main
-        recipe = self.profile.network(dataset, model)
-        subset = recipe.model_dump(include={"train_per_class"}, exclude_none=True)
-        data = self.profile.datasets[dataset].model_dump(exclude={"models"}) | subset
-        shared = recipe.model_dump(
-            exclude={"seeds", "conditions", "width", "rho", "weight_decay", "train_per_class"}
-        )
-        return RunSpec(
-            Images(dataset, **data), model, recipe.width or IMAGE_MODELS[model], **shared
-        )
+        recipe, known = self.profile.network(dataset, model), self.profile.conditions
+        keys = self.profile.datasets[dataset].model_dump(exclude={"models"}, exclude_defaults=True)
+        keys |= recipe.model_dump(include={"train_per_class"}, exclude_none=True)
+        part, chosen = register.dataset.get(dataset), known[one_of("condition", condition, known)]
+        data = (Registered if part and part.file else Images)(dataset, **keys)
+        own: dict[str, Any] = {
+            "width": recipe.width or register.model[model].width,
+            "pretrained": recipe.pretrained,
+        }
+        own |= chosen.changes(recipe)
+        return RunSpec(data, model, **own, name=condition, control=chosen.control)
+
+    def can_augment(self, *pair: str) -> bool:
+        part = register.dataset.get((pair or self.profile.main)[0])
+        return part is None or part.augmentation is not None
 
     def conditions(self, seeds: Iterable[int], *pair: str) -> list[RunSpec]:
-        """The six conditions of a pair, for each of the matched `seeds`."""
-        base, recipe = self.baseline(*pair), self.profile.network(*(pair or self.profile.main))
-        return [
-            base.replace(
-                seed=seed,
-                augment=condition.startswith("augment"),
-                weight_decay=recipe.weight_decay if condition.startswith("weight_decay") else 0.0,
-                rho=recipe.rho if condition.endswith("sam") else 0.0,
-            )
-            for seed in seeds
-            for condition in recipe.conditions
+        """A pair's conditions for each of the matched `seeds`, less any that it cannot augment."""
+        names = self.profile.network(*(pair or self.profile.main)).conditions
+        possible = [
+            n
+            for n in names
+            if self.can_augment(*pair) or not self.profile.conditions[n].set.augment
         ]
+        specs = [self.spec(name, *pair) for name in possible]
+        return [spec.replace(seed=seed) for seed in seeds for spec in specs]
 
     def probe(self, measure: str, column: str | None = None, **options: Any) -> Probe:
         """A measure with the profile's settings, on the split where the study takes it."""
-        split = options.pop("split", "test" if measure in ON_TEST_IMAGES else "train")
-        settings = self.profile.measures.get(measure)
-        if settings is None:
-            return Probe(measure, column or measure, View(split), options)
+        split = options.pop("split", register.measure.find(measure).split)
+        settings = self.profile.measures.get(measure, MeasureSettings())
         view = View(split, settings.examples)
         return Probe(measure, column or measure, view, settings.options | options, settings.skip)
 
@@ -124,19 +123,20 @@ class Study:
         return self.gather((specs, probes))[0]
 
     def gather(self, *requests: Request) -> list[pd.DataFrame]:
-        """`results` for several requests at once.
-
-        A notebook asks for all its runs in one call: `--dry-run` and `--slurm` execute it that far
-        to learn what it needs.
-        """
+        """`results` for several requests at once, so that all their runs share the workers."""
         if (count := sum(len(specs) for specs, _ in requests)) > MAX_RUNS:
             raise ValueError(f"{count:,} runs are over the limit of {MAX_RUNS:,}; use fewer seeds")
         jobs = [Job(spec, tuple(probes)) for specs, probes in requests for spec in specs]
         if self._planning:
-            raise Planned(jobs)
+            self._planning(jobs)
+            return [results_frame(specs, probes, None) for specs, probes in requests]
+        load_plugins(self.profile.plugins)  # files may have changed while a kernel lived
+        load_task.cache_clear()
+        corruptions.cache_clear()
         seconds, workers = self.profile.checkpoint_seconds, int(os.environ.get("FLATSHARP_JOBS", 0))
         # Weights that turn out to be damaged take the run's other measures with them: look again.
         while missing := missing_jobs(jobs, self.store):
+            try_parts(missing)
             with LocalExecutor(missing, self.store, seconds, workers) as executor:
                 executor.wait(job.spec for job in missing)
         return [results_frame(specs, probes, self.store) for specs, probes in requests]

@@ -1,12 +1,14 @@
-"""One spec in, one trained model out."""
+"""One checked spec in, one trained model out."""
 
-from flatsharp.training.loop import Trained, Trainer, default_device, network, train
+from flatsharp.training.loop import train
 from flatsharp.training.spec import RunSpec
-from flatsharp.training.tasks import Circles, Images, Task, ToyData, load_task
+from flatsharp.training.tasks import Circles, Images, Registered, Task, ToyData, load_task
+from flatsharp.training.trainer import Trained, Trainer, default_device, network
 
 __all__ = [
     "Circles",
     "Images",
+    "Registered",
     "RunSpec",
     "Task",
     "ToyData",

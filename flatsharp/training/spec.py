@@ -6,14 +6,18 @@ import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args, get_origin
 
+from flatsharp import register
+from flatsharp.errors import one_of, positive_number, whole_number
 from flatsharp.models.pretrained import IMAGENET
-from flatsharp.training.tasks import Circles, DataSpec, Images, Task, ToyData, load_task
+from flatsharp.register import Part
+from flatsharp.training.tasks import DataSpec, Images, Registered, Task, load_task
 
 RECIPE_VERSION = 1  # raise it with any change that alters the weights of an existing spec
 
-_DATA_KINDS = {kind.__name__: kind for kind in (Images, Circles, ToyData)}
+_DATA_KINDS = {kind.__name__: kind for kind in get_args(DataSpec)}
+_REGULARISERS = ("augment", "weight_decay", "rho", "optimiser", "criterion")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class RunSpec:
     batch_size: int
     learning_rate: float
     seed: int = 0
-    optimiser: Literal["sgd", "adam"] = "sgd"
+    optimiser: str = "sgd"
     momentum: float = 0.9
     schedule: Literal["constant", "cosine", "cosine_per_batch"] = "constant"
     augment: bool = False
@@ -44,30 +48,64 @@ class RunSpec:
     pretrained: str | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
     compile: bool = False
+    criterion: str = "plain"
+    criterion_options: Any = ()  # a dict, which is kept as sorted pairs
+    # The profile's name for these settings, and what it compares them with. No part of the run.
+    name: str | None = dataclasses.field(default=None, compare=False)
+    control: str = dataclasses.field(default="baseline", compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, DataSpec):
+            raise TypeError(f"data must be one of {', '.join(_DATA_KINDS)}, not {self.data!r}")
+        check_choices(self)
+        for key, least in {"width": 1, "epochs": 0, "batch_size": 1, "seed": -(2**63)}.items():
+            whole_number(key, getattr(self, key), least)
+        for key in ("learning_rate", "momentum", "weight_decay", "rho", "label_noise"):
+            positive_number(key, getattr(self, key), or_zero=True)
+        given = dict(self.criterion_options)
+        settings = self.parts[2].settings(given)
+        changed = sorted(k for k in given if (k, settings[k]) not in self.parts[2].defaults.items())
+        pairs = ((k, tuple(v) if isinstance(v := settings[k], list) else v) for k in changed)
+        object.__setattr__(self, "criterion_options", tuple(pairs))
+        if self.augment and self.parts[3:] and not self.parts[3].augmentation:
+            raise self.parts[3].error("has no augmentation; declare one with `augmentation=`")
+
+    @property
+    def parts(self) -> list[Part]:
+        """The model, the optimiser, the criterion and, if a plugin declares it, the data set."""
+        found = [register.model.find(self.model), register.optimiser.find(self.optimiser)]
+        own = [register.dataset.find(self.data.name)] if isinstance(self.data, Registered) else []
+        return [*found, register.criterion.find(self.criterion), *own]
 
     def replace(self, **changes: Any) -> Self:
+        """A changed copy. With another regulariser, it is no longer the named condition."""
+        if any(changes.get(key, vars(self)[key]) != vars(self)[key] for key in _REGULARISERS):
+            changes = {"name": None, "control": "baseline"} | changes
         return dataclasses.replace(self, **changes)
 
     @property
     def condition(self) -> str:
-        parts = {"augment": self.augment, "weight_decay": self.weight_decay, "sam": self.rho}
-        return "_".join(name for name, on in parts.items() if on) or "baseline"
+        """The profile's name for this run; for a spec made by hand, the list of what is on."""
+        on = {self.criterion: self.criterion != "plain", "augment": self.augment}
+        on |= {"weight_decay": self.weight_decay > 0, "sam": self.rho > 0}
+        return self.name or "_".join(word for word in on if on[word]) or "baseline"
 
     @property
     def run_id(self) -> str:
         """A hash of the training data's content and of every setting that has an effect."""
         task = load_task(self.data)
-        idle = {"data", "pretrained"}
+        idle = {"data", "pretrained", "name", "control"}
         idle |= set() if self.rho else {"sam_batch_norm"}
         idle |= set() if self.label_noise else {"label_noise_seed"}
         identity = {key: value for key, value in changed_fields(self).items() if key not in idle}
         identity |= {"recipe": RECIPE_VERSION, "data": task.train.digest, "outputs": task.outputs}
         if task.imagenet_statistics:
             identity["normalise"] = "imagenet"
-        if self.augment and task.augmentation:
+        if self.augment and task.augmentation and isinstance(self.data, Images):
             identity["augment"] = vars(task.augmentation)
         if self.pretrained:
             identity["pretrained"] = _weights_identity(self.pretrained)
+        identity |= {f"{p.kind} version": p.version for p in self.parts if p.file or p.version != 1}
         return fingerprint(identity)
 
     def task(self) -> Task:
@@ -83,7 +121,17 @@ class RunSpec:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         data = dict(fields["data"])
-        return cls(**fields).replace(data=_DATA_KINDS[data.pop("kind")](**data))
+        return cls(**fields | {"data": _DATA_KINDS[data.pop("kind")](**data)})
+
+
+def check_choices(instance: Any) -> None:
+    """Refuse, by name, a value that a dataclass's Literal or bool field does not list."""
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        if get_origin(field.type) is Literal:
+            one_of(field.name, value, get_args(field.type))
+        elif field.type is bool and value not in (True, False):
+            raise TypeError(f"{field.name} must be True or False, not {value!r}")
 
 
 def changed_fields(instance: Any) -> dict[str, Any]:

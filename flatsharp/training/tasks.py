@@ -1,14 +1,19 @@
-"""What a run learns: images, two circles or a toy objective, behind one interface."""
+"""What a run learns: images, a user's tensors, two circles or a toy objective, as one Task."""
 
+import hashlib
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from flatsharp import register
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
-from flatsharp.data.split import ImageSet
+from flatsharp.data.split import ImageSet, Split, first_of_each_class
+from flatsharp.errors import one_of
 from flatsharp.toy import OBJECTIVES
+from flatsharp.training.registered import augmentation_of, splits_of
 from flatsharp.training.streams import stream
 
 TOY_EXTENT = 3.5
@@ -44,9 +49,30 @@ class Task:
         return replace(self, train=replace(self.train, targets=torch.where(redraw, random, true)))
 
 
+def _load_images(name: str, **options: Any) -> ImageSet:
+    from flatsharp.data import load_images
+
+    return load_images(name, **options)
+
+
+CROP_AND_FLIP = PadCrop(padding=4, fill=128, flip=True)  # also for a user's folders of images
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    "digits": {"augmentation": PadCrop(padding=1, fill=0, flip=False)},
+    "cifar10": {"label": "CIFAR-10", "augmentation": CROP_AND_FLIP},
+    "cifar100": {"label": "CIFAR-100", "augmentation": CROP_AND_FLIP},
+    "tiny_imagenet": {
+        "label": "Tiny ImageNet",
+        "augmentation": ResizedCrop(64),
+        "imagenet_statistics": True,
+    },
+}
+for _name, _traits in _BUILT_IN.items():
+    register.dataset(_name, **_traits)(partial(_load_images, _name))
+
+
 @dataclass(frozen=True)
 class Images:
-    """A data set of images, or its subset. The fields are `load_images`'s arguments."""
+    """Images from files, or a subset. All fields but `padding` are `load_images`'s arguments."""
 
     name: str
     folder: str | None = None
@@ -54,24 +80,59 @@ class Images:
     test_per_class: int | None = None
     image_size: int | None = None
     require_full: bool = False
+    padding: int | None = None  # of the random crop, in place of the data set's
 
     def load(self) -> Task:
-        from flatsharp.data import load_images
-
-        data = load_images(**vars(self))
+        data = _load_images(**{key: value for key, value in vars(self).items() if key != "padding"})
         train, test = (Examples(s.images, s.labels, s.digest) for s in (data.train, data.test))
-        augmentation: Augmentation = PadCrop(padding=4, fill=128, flip=True)
-        if self.name == "digits":
-            augmentation = PadCrop(padding=1, fill=0, flip=False)
-        elif self.name == "tiny_imagenet":
+        part = register.dataset.get(self.name)
+        augmentation = part.augmentation if part else CROP_AND_FLIP
+        if isinstance(augmentation, ResizedCrop):
+            if self.padding is not None:
+                raise ValueError(f"{self.name} is cropped without padding; remove `padding`")
             augmentation = ResizedCrop(train.inputs.shape[-1])
+        elif self.padding is not None:
+            augmentation = replace(augmentation, padding=self.padding)
+        imagenet = bool(part and part.imagenet_statistics)
+        return Task(train, test, len(data.classes), "cross_entropy", data, augmentation, imagenet)
+
+
+@dataclass(frozen=True)
+class Registered:
+    """A data set that a plugin declares, or the first so many examples of each class."""
+
+    name: str
+    train_per_class: int | None = None
+    test_per_class: int | None = None
+
+    def __post_init__(self) -> None:
+        register.dataset.find(self.name)
+
+    def load(self) -> Task:
+        part, found = register.dataset[self.name], []
+        for (x, y), count in zip(
+            splits_of(part), (self.train_per_class, self.test_per_class), strict=True
+        ):
+            rows = first_of_each_class(y, count, self.name) if count else slice(None)
+            x, y = x[rows], y[rows]
+            content = (
+                f"{x.shape}{x.dtype}{y.dtype}".encode() + x.numpy().tobytes() + y.numpy().tobytes()
+            )
+            found.append(Examples(x, y, hashlib.sha256(content).hexdigest()))
+        real, images = y.is_floating_point(), None
+        outputs = y.shape[1] if real else 1 + max(int(split.targets.max()) for split in found)
+        if x.dtype == torch.uint8 and not real:
+            train, test = (Split(split.inputs, split.targets) for split in found)
+            images = ImageSet(self.name, train, test, tuple(map(str, range(outputs))))
+        loss = "mse" if real else "cross_entropy"
         return Task(
-            train,
-            test,
-            len(data.classes),
-            images=data,
-            augmentation=augmentation,
-            imagenet_statistics=self.name == "tiny_imagenet",
+            found[0],
+            found[1],
+            outputs,
+            loss,
+            images,
+            augmentation_of(part),
+            part.imagenet_statistics,
         )
 
 
@@ -104,6 +165,9 @@ class ToyData:
     points: int
     standardised: bool = False
 
+    def __post_init__(self) -> None:
+        one_of("objective", self.name, OBJECTIVES)
+
     def sample(self, split: str) -> tuple[Tensor, Tensor]:
         """The points and the raw values of "train" or "test"."""
         x = TOY_EXTENT * (2 * torch.rand(self.points, 2, generator=stream(0, f"toy-{split}")) - 1)
@@ -121,7 +185,7 @@ class ToyData:
         return Task(examples("train"), examples("test"), outputs=1, loss="mse")
 
 
-DataSpec = Images | Circles | ToyData
+DataSpec = Images | Registered | Circles | ToyData
 
 
 @lru_cache(maxsize=32)

@@ -4,7 +4,7 @@ import gc
 import pytest
 from nbclient.exceptions import DeadKernelError
 
-from flatsharp.sections.execution import _quieten_libraries
+from flatsharp.sections.execution import quieten_libraries
 
 
 @pytest.mark.parametrize(("error", "logged"), [(DeadKernelError, False), (ValueError, True)])
@@ -13,7 +13,7 @@ def test_only_a_dead_kernel_goes_unlogged(caplog, error, logged):
         raise error("abandoned on purpose")
 
     loop = asyncio.new_event_loop()
-    _quieten_libraries()
+    quieten_libraries()
     task = loop.create_task(fail())
     loop.run_until_complete(asyncio.sleep(0))
     loop.close()

@@ -8,8 +8,8 @@ import flatsharp
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.study import Study
 from flatsharp.training import Images, RunSpec, ToyData, Trainer, network, train
-from flatsharp.training.loop import batch_sizes
 from flatsharp.training.tasks import as_inputs
+from flatsharp.training.trainer import batch_sizes
 
 CPU = torch.device("cpu")
 BASE = RunSpec(Images("digits", train_per_class=5, test_per_class=2), "resnet18", 4, 3, 20, 0.03)

@@ -1,0 +1,109 @@
+"""A probe says which measure to take of a run, on what, and under which column name."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, Self
+
+import torch
+
+from flatsharp import register
+from flatsharp.data import CorruptionSet, corruption_set
+from flatsharp.register import Part
+from flatsharp.training.spec import RunSpec, changed_fields, check_choices, fingerprint
+from flatsharp.training.tasks import DataSpec, Images, Registered, load_task
+
+
+@dataclass(frozen=True)
+class View:
+    """What a measure sees. As in `RunSpec`, a default is no part of a key and must never change."""
+
+    split: Literal["train", "test"] = "train"
+    examples: int | None = None  # up to this many, by the subset rule; None for all
+    augmentation: Literal["standard", "frozen", "redrawn"] = "standard"
+    labels: Literal["trained", "true"] = "trained"
+    rescale: float = 1.0  # a function-preserving rescaling of the weights, by this factor
+    match_loss: float | None = None  # logits scaled down until the training loss is this
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+
+    def per_class(self, data: DataSpec) -> int | None:
+        """The most examples of each class, or None where it is the whole split."""
+        task = load_task(data)
+        if self.examples is None or not isinstance(data, Images | Registered) or task.loss == "mse":
+            return None
+        labels = getattr(task, self.split).targets
+        if self.examples >= len(labels):
+            return None
+        return max(1, self.examples // task.outputs)
+
+
+@dataclass(frozen=True)
+class Probe:
+    measure: str
+    column: str
+    view: View = View()
+    options: dict[str, Any] = field(default_factory=dict)
+    skip: bool = False  # the profile leaves this measure out: its column stays empty
+
+    def __post_init__(self) -> None:
+        self.part.settings(self.options)
+
+    @property
+    def part(self) -> Part:
+        return register.measure.find(self.measure)
+
+    def left_out(self, data: DataSpec) -> str | None:
+        """Why the measure is not defined on this data, if it is not."""
+        task, needs = load_task(data), self.part.needs
+        inputs = task.train.inputs
+        if (needs or self.view.match_loss) and task.loss == "mse":
+            return f"it needs classes, and {data.name} has none"
+        if needs == "continuous" and inputs.dtype == torch.int64:
+            return f"it moves the input, and {data.name} has token ids"
+        if needs in ("pixels", "corruptions") and task.images is None:
+            return f"it needs 8-bit images, and {data.name} has none"
+        return None
+
+    def variant(self, suffix: str, **view: Any) -> Self:
+        """The same measure on another view, in the column `<column>_<suffix>`."""
+        changed = dataclasses.replace(self.view, **view)
+        return dataclasses.replace(self, column=f"{self.column}_{suffix}", view=changed)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.part.settings(self.options)
+
+    def identity(self, spec: RunSpec) -> dict[str, Any]:
+        """All that decides the value, given the run's weights."""
+        view = changed_fields(self.view)
+        view.pop("examples", None)
+        if not spec.label_noise:
+            view.pop("labels", None)
+        per_class = self.view.per_class(spec.data)
+        identity = {
+            "measure": self.measure,
+            "version": self.part.version,
+            "options": self.settings,
+            "view": view | {"per_class": per_class},
+            "data": getattr(load_task(spec.data), self.view.split).digest,
+        }
+        if self.part.needs == "corruptions":
+            identity["corruptions"] = corruptions(spec.data, per_class).key
+        return identity
+
+    def key(self, spec: RunSpec) -> str:
+        return f"{self.measure}-{fingerprint(self.identity(spec))}"
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return dataclasses.replace(cls(**fields), view=View(**fields["view"]))
+
+
+@lru_cache(maxsize=8)
+def corruptions(data: DataSpec, per_class: int | None) -> CorruptionSet:
+    images = load_task(data).images
+    assert images is not None
+    smallest = int(images.test.labels.unique(return_counts=True)[1].min())
+    return corruption_set(images, per_class and min(per_class, smallest))

@@ -1,0 +1,66 @@
+"""Trying each network and each of a user's parts on a few examples, so that faults show now."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from flatsharp._compute.evaluate import Subject, take
+from flatsharp._compute.jobs import Job
+from flatsharp.register import Part, PluginError
+from flatsharp.training import Trainer
+from flatsharp.training.streams import stream
+from flatsharp.training.tasks import as_inputs
+
+EXAMPLES = 16
+
+
+def try_parts(jobs: Iterable[Job]) -> None:
+    kinds: dict[object, Job] = {}
+    for job in (each for ladder in jobs for each in ladder.each):
+        spec, own = job.spec, tuple(probe for probe in job.probes if probe.part.file)
+        kind = (spec.data, spec.model, spec.width, spec.pretrained, spec.optimiser, spec.criterion)
+        kinds[*kind, spec.criterion_options, spec.augment, repr(own)] = Job(spec, own)
+    for job in kinds.values():
+        for part in job.parts:
+            if part.file and not part.file.is_file():
+                raise part.error("is out of the workers' reach; move it to a file under `plugins`")
+        with torch.random.fork_rng([]):
+            trainer = Trainer(job.spec, torch.device("cpu"))
+            if any(part.file for part in job.spec.parts):
+                _step(trainer)
+        for probe in job.probes:
+            subject = Subject(job.spec, trainer.model.eval(), probe.view)
+            subject.batches = [(x[:EXAMPLES], y[:EXAMPLES]) for x, y in subject.batches[:1]]
+            subject.view = dataclasses.replace(probe.view, match_loss=None)
+            take(subject, [probe])
+
+
+def _step(trainer: Trainer) -> None:
+    model, optimiser, _, *dataset = trainer.spec.parts
+    x, y = as_inputs(trainer.inputs[:EXAMPLES]), trainer.targets[:EXAMPLES]
+    if (augmentation := trainer.augmentation) and dataset:
+        with _blaming(dataset[0], "in its augmentation"):
+            made = augmentation.apply(x, augmentation.draw(len(x), stream(0, "trial")))
+            if (made.shape, made.dtype) != (x.shape, x.dtype):
+                raise ValueError(f"{x.dtype} {[*x.shape]} became {made.dtype} {[*made.shape]}")
+    with _blaming(model, f"on {trainer.spec.data.name}'s inputs of shape {tuple(x.shape)}"):
+        outputs, wanted = trainer.model(x), (len(x), trainer.task.outputs)
+    if not isinstance(outputs, Tensor) or outputs.shape != wanted:
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise model.error(f"gives {found}, where outputs of shape {wanted} are needed")
+    with _blaming(optimiser if optimiser.file else model, "in a training step and its checkpoint"):
+        trainer.advance(x, y)
+        trainer.restore(trainer.state())
+
+
+@contextmanager
+def _blaming(part: Part, when: str) -> Iterator[None]:
+    try:
+        yield
+    except PluginError:
+        raise
+    except Exception as error:
+        raise part.error(f"fails {when}: {type(error).__name__}: {error}") from error

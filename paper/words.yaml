@@ -1,0 +1,40 @@
+# The claims, as `claims.csv` words them.
+claims:
+  C1: "Global minima of equal value differ in curvature"
+  C2: "An MLP's sharpness rises with the curvature of the function it fits"
+  C3: "Regularised runs are sharper than the baseline"
+  C4: "Regularised runs are more accurate, better calibrated, more robust and more alike"
+  C5: "SAM does not always flatten: sharpness rises with its radius"
+  C6: "Sharpness rises with the share of random labels"
+  C7: "Augmented runs are sharper on augmented and on standard data alike"
+  C8: "C3 and C4 hold across batch sizes, rates, models and data sets"
+  C9: "No one range of sharpness is best across tasks"
+  C10: "Closer classes give sharper minima"
+  C11: "C3 holds at equal training loss"
+  C12: "SAM's effects hold at equal compute"
+  C13: "C3 holds for the Hessian's top eigenvalue and trace"
+  C14: "SAM gives local robustness: a lower worst-case adaptive sharpness"
+  C15: "Regularised runs withstand PGD better"
+  C16: "Sharpness follows function complexity"
+
+# A reader's names for columns and values. Models, data sets, measures and conditions have their
+# labels where they are declared.
+labels:
+  three_hump_camel: Three-hump camel
+  p: p
+  id: ID
+  dataset: Data set
+  test_accuracy: Test accuracy
+  rho: SAM's ρ
+  label_noise: Random labels
+  generalisation_gap: Gap (points)
+  relative_flatness_summed: Relative flatness (summed)
+  relative_flatness_centred: Relative flatness (centred)
+patterns:
+  adversarial_accuracy_(\d+): PGD at \1/255
+  adversarial_accuracy_margin_(\d+): Margin PGD at \1/255
+  sam_sharpness_at_(.+): ρ = \1
+
+# The paper's three measures of sharpness; and each of reliability, with its better direction.
+sharpness: [fisher_rao, sam_sharpness, relative_flatness]
+reliability: {test_accuracy: 1, ece: -1, corruption_accuracy: 1, disagreement: -1}
