@@ -64,7 +64,7 @@ def rows() -> Iterator[Row]:
 
 def fitted(images: Tensor, labels: Tensor) -> nn.Module:
     """A network at a minimum of its loss on a few images, since minima are what is measured."""
-    model = build_model("resnet18", width=16, channels=3, image_size=32, outputs=10, seed=0)
+    model = build_model("resnet18", (3, 32, 32), outputs=10, width=16)
     model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     order = torch.Generator().manual_seed(0)

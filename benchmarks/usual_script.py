@@ -56,7 +56,7 @@ def sam_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, rho: float) -
 
 def train(loader: DataLoader, width: int, epochs: int, decay: float, rho: float) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = build_model("resnet18", width=width, channels=3, outputs=10, seed=0).to(device)
+    model = build_model("resnet18", (3, 32, 32), outputs=10, width=width).to(device)
     optimiser = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=decay)
     for _ in range(epochs):
         for inputs, labels in loader:

@@ -44,9 +44,7 @@ class Part:
     augmentation: Any = None  # a data set's, with `draw` and `apply`
     imagenet_statistics: bool = False
     takes: Literal["model", "objective", "pass", "run"] = "model"  # what a measure is handed
-    needs: Literal["classes", "continuous", "pixels", "corruptions", None] = (
-        None  # it is left out elsewhere
-    )
+    needs: Literal["classes", "continuous", "pixels", "corruptions", None] = None  # of the data
     split: Literal["train", "test"] = "train"  # where the study takes a measure
     unit: Literal["ratio", "difference", None] = "ratio"  # of a comparison; None for only a detail
     random: bool = False
@@ -81,13 +79,12 @@ class Part:
         defaults = self.defaults
         if not isinstance(given, Mapping):
             raise TypeError(f"{self.name}'s options must be a dict like {defaults}, not {given!r}")
-        # A criterion's options need no defaults, and `**options` takes any.
-        rest = [*self._parameters.values()][3 if self.kind == "criterion" else -1 :]
-        valid = [*(p.name for p in rest if self.kind == "criterion"), *defaults]
-        if given and not valid and not any(p.kind is p.VAR_KEYWORD for p in rest):
+        free = any(option.kind is option.VAR_KEYWORD for option in self._parameters.values())
+        valid = [*self._parameters][3:] if self.kind == "criterion" else [*defaults]
+        if given and not (valid or free):
             raise ValueError(f"{self.name} has no options: remove {list(given)}")
-        for key in () if any(p.kind is p.VAR_KEYWORD for p in rest) else given:
-            one_of(f"{self.name} option", key, dict.fromkeys(valid))
+        for key in () if free else given:
+            one_of(f"{self.name} option", key, valid)
         settings = defaults | {key: self.checked(key, value) for key, value in given.items()}
         return {k: v for k, v in settings.items() if k not in self.added or v != defaults[k]}
 
@@ -107,14 +104,11 @@ class Part:
 
 
 class Table(Mapping[str, Part]):
-    """The parts of one kind. Those of the modules `built_in` are declared on first use."""
+    """The parts of one kind. Those of the module `built_in` are declared on first use."""
 
-    def __init__(self, kind: str, traits: str, *built_in: str) -> None:
-        self.kind, self._traits, self._built_in = (
-            kind,
-            ["label", "version", *traits.split()],
-            built_in,
-        )
+    def __init__(self, kind: str, traits: str, built_in: str = __name__) -> None:
+        self.kind, self._built_in = kind, built_in
+        self._traits = ["label", "version", *traits.split()]
         self.parts: dict[str, Part] = {}
 
     def __call__(self, name: str, **traits: Any) -> Callable[[Function], Function]:
@@ -143,8 +137,7 @@ class Table(Mapping[str, Part]):
         return declare
 
     def _all(self) -> dict[str, Part]:
-        for module in self._built_in:
-            sys.modules.get(module) or import_module(module)
+        import_module(self._built_in)
         return self.parts
 
     def __getitem__(self, name: str) -> Part:
@@ -158,9 +151,7 @@ class Table(Mapping[str, Part]):
 
     def find(self, name: Any) -> Part:
         """The part of that name; any other is refused, with the nearest."""
-        return self[
-            name if isinstance(name, str) and name in self else one_of(self.kind, name, self)
-        ]
+        return self[one_of(self.kind, name, self)]
 
 
 dataset = Table("data set", "augmentation imagenet_statistics", "flatsharp.training.tasks")

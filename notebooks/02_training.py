@@ -14,7 +14,8 @@
 # seeds (C4)?
 #
 # Seeds are matched: one seed gives the same initial weights and batch order in all six
-# conditions, so each regularised run is compared with its own baseline.
+# conditions, so each regularised run is compared with its own baseline. A profile may add
+# conditions, and give each another control.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -30,6 +31,7 @@ from flatsharp.report import (
     RELIABILITY,
     SHARPNESS,
     describe,
+    label,
     paired_cells,
     plot_conditions,
     summarise,
@@ -44,8 +46,8 @@ study, paper = open_section("training", profile, seeds, out, "dataset", "model")
 # Sharpness is measured on the training set without augmentation, and reliability on the test set.
 
 # %% tags=["plan"]
-pairs = study.pairs(dataset, model)
-probes = study.probes(*SHARPNESS, "ece", "corruption_accuracy", "predictions")
+pairs, also = study.pairs(dataset, model), list(study.profile.also_measure)
+probes = study.probes(*SHARPNESS, "ece", "corruption_accuracy", "predictions", *also)
 frames = study.gather(*[(study.conditions(study.pair_seeds(*p), *p), probes) for p in pairs])
 
 # %% [markdown]
@@ -79,6 +81,20 @@ def by_corruption(runs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def left_out(pair: tuple[str, str], runs: pd.DataFrame) -> str:
+    """The conditions that were not trained, and those whose control is not the baseline."""
+    absent = [c for c in study.profile.network(*pair).conditions if c not in set(runs.condition)]
+    text = (
+        f" Left out, as the data set has no augmentation: {', '.join(map(label, absent))}."
+        * bool(absent)
+    )
+    others = runs[runs.control != "baseline"].drop_duplicates("condition")
+    return text + "".join(
+        f" {label(run.condition)} is compared with {label(run.control)}."
+        for run in others.itertuples()
+    )
+
+
 def fit_check(runs: pd.DataFrame) -> str:
     baseline = runs[runs.condition == "baseline"]
     if baseline.empty:
@@ -99,9 +115,11 @@ for pair, runs in zip(pairs, frames, strict=True):
     paper.csv(f"results/{name}.corruptions.csv", by_corruption(runs))
 
     sharper, better = paired_cells(runs, SHARPNESS), paired_cells(runs, RELIABILITY)
-    marks = pd.concat([decide(sharper), decide(better)])
+    more = [measure for measure in also if measure in runs and measure not in MEASURES]
+    marks = pd.concat([decide(sharper), decide(better), decide(paired_cells(runs, more))])
     caption = f"{'Main table: ' * main}{describe(runs)}. {fit_check(runs)} {corruption_set(runs)}"
-    paper.table(name, summarise(runs, "condition", MEASURES, marks), caption)
+    caption += left_out(pair, runs)
+    paper.table(name, summarise(runs, "condition", MEASURES + more, marks), caption)
     if main:
         figure = plot_conditions(runs, [*SHARPNESS, "loss", *RELIABILITY], columns=4)
         paper.figure(

@@ -57,7 +57,7 @@ frames = study.gather(
     (seeded(), probes),
     (noisy, probes + measured("true_labels", labels="true")),
     (
-        seeded(augment=True),
+        seeded(augment=True) if study.can_augment() else [],
         probes
         + measured("frozen", augmentation="frozen")
         + measured("redrawn", augmentation="redrawn"),

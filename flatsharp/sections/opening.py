@@ -1,23 +1,42 @@
 """The first call of every notebook: its parameters in, the study and the paper out."""
 
+import json
 import sys
 import warnings
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from textwrap import shorten
 
 import matplotlib as mpl
 
+from flatsharp._compute.jobs import Job
 from flatsharp.locations import working_folder
 from flatsharp.report.figures import SERIES_COLOURS, STYLE
 from flatsharp.report.names import CONDITION_STYLES, LABELS
 from flatsharp.report.outputs import Origin, Paper
-from flatsharp.sections import planning
 from flatsharp.sections.catalogue import assigned_names, check_parameters
 from flatsharp.study.profile import Profile
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.seeds import parse_seeds, seeds_label
 from flatsharp.study.study import Study
+
+_recorder: Callable[[list[Job]], None] | None = None
+
+
+class Planned(BaseException):
+    """Stops a notebook that has no `plan` cell at its first request."""
+
+
+def plan_only(path: str, stop: bool) -> None:
+    """From now on, notebooks here write their jobs to `path`, and train and save nothing."""
+    global _recorder
+
+    def _recorder(jobs: list[Job]) -> None:
+        with Path(path).open("a") as file:
+            file.writelines(json.dumps(job.to_json(sealed=False)) + "\n" for job in jobs)
+        if stop:
+            raise Planned
 
 
 def open_section(
@@ -38,8 +57,8 @@ def open_section(
     mpl.rcParams.update(STYLE)
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's widgets, which we never show
     paper = Paper(output_folder(loaded, chosen, out), notebook, origin)
-    paper.saves = planning.recorder is None
-    return Study(loaded, chosen, planning=planning.recorder), paper
+    paper.saves = _recorder is None
+    return Study(loaded, chosen, planning=_recorder), paper
 
 
 def output_folder(profile: Profile, seeds: tuple[int, ...] | None, out: object) -> Path:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import nbformat
@@ -12,23 +12,7 @@ from nbclient.exceptions import CellExecutionError
 from flatsharp._compute.jobs import Job
 from flatsharp.sections.catalogue import Call, read_notebook
 from flatsharp.sections.execution import NotebookError, OwnKernel, one_line, quieten_libraries
-
-recorder: Callable[[list[Job]], None] | None = None  # set in a kernel that only plans
-
-
-class Planned(BaseException):
-    """Stops a notebook that has no `plan` cell at its first request."""
-
-
-def record(path: str, stop: bool) -> None:
-    """From now on, this kernel's studies write their jobs to `path`, and train nothing."""
-    global recorder
-
-    def recorder(jobs: list[Job]) -> None:
-        with Path(path).open("a") as file:
-            file.writelines(json.dumps(job.to_json(sealed=False)) + "\n" for job in jobs)
-        if stop:
-            raise Planned
+from flatsharp.sections.opening import Planned
 
 
 def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
@@ -57,7 +41,10 @@ def _sources(call: Call, path: Path) -> list[str]:
     """The notebook through its last `plan` cell, or all of it, with the call's parameters."""
     cells = [cell for cell in read_notebook(call.path).cells if cell.cell_type == "code"]
     tagged = [n for n, cell in enumerate(cells, 1) if "plan" in cell.metadata.get("tags", ())]
-    sources = [f"import {__name__}; {__name__}.record({str(path)!r}, {not tagged})", "%reset -f"]
+    sources = [
+        f"from flatsharp.sections.opening import plan_only; plan_only({str(path)!r}, {not tagged})",
+        "%reset -f",
+    ]
     for cell in cells[: max(tagged, default=None)]:
         sources.append(cell.source)
         if "parameters" in cell.metadata.get("tags", ()):

@@ -14,11 +14,13 @@ from flatsharp.models.pretrained import NETWORKS
 from flatsharp.study.schema import (
     BatchSize,
     Count,
+    Criterion,
     Experiment,
     KeyedError,
     Measure,
     Model,
     NotNegative,
+    Optimiser,
     Positive,
     Section,
     Seeds,
@@ -28,6 +30,7 @@ from flatsharp.study.schema import (
     Word,
     typed,
 )
+from flatsharp.training import Registered
 from flatsharp.training.spec import fingerprint
 
 
@@ -42,12 +45,8 @@ class Shared(Section):
     sam_batch_norm: Literal["first_pass", "both_passes"] = "first_pass"
     precision: Literal["float32", "bfloat16"] = "float32"
     compile: bool = False
-    optimiser: Annotated[str, AfterValidator(lambda name: register.optimiser.find(name).name)] = (
-        "sgd"
-    )
-    criterion: Annotated[str, AfterValidator(lambda name: register.criterion.find(name).name)] = (
-        "plain"
-    )
+    optimiser: Optimiser = "sgd"
+    criterion: Criterion = "plain"
     criterion_options: dict[str, Any] = {}
 
 
@@ -78,9 +77,9 @@ class Condition(Section):
     def changes(self, recipe: Recipe) -> dict[str, Any]:
         """The settings of a run of this condition, besides its data, network and seed."""
         own = self.set.model_dump(exclude_unset=True)
-        shared = {*Shared.model_fields, *self.use} - {"criterion_options" * ("criterion" in own)}
-        changes = recipe.model_dump(include=shared) | own
-        part, given = register.criterion[changes["criterion"]], changes.get("criterion_options", {})
+        inherited = recipe.model_dump(include={*Shared.model_fields, *self.use})
+        changes = inherited | ({"criterion_options": {}} if "criterion" in own else {}) | own
+        part, given = register.criterion[changes["criterion"]], changes["criterion_options"]
         options = {key: typed(value, part.defaults.get(key)) for key, value in given.items()}
         part.settings(options)
         return changes | {"criterion_options": options}
@@ -165,7 +164,7 @@ class Profile(Section):
     training: Recipe = Recipe()
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
     measures: Measures = {}
-    also_measure: Several[Measure] | tuple[()] = ()
+    also_measure: Annotated[Several[Measure], Field(min_length=0)] = ()
     checkpoint_seconds: NotNegative = 60
     slurm: Slurm = Slurm()
 
@@ -183,26 +182,23 @@ class Profile(Section):
             with _under("conditions", name):
                 one_of("control", condition.control, self.conditions)
                 condition.changes(self.training)
-                if name != condition.control and not (
-                    condition.use or condition.set.model_fields_set
-                ):
+                if name != "baseline" and not (condition.use or condition.set.model_fields_set):
                     raise ValueError("it changes nothing; give its settings under `set`")
         for dataset, model in self.pairs:
             data, recipe = self.datasets[dataset], self.network(dataset, model)
             own = "conditions" in data.models[model].model_fields_set
-            with _under(
-                *("datasets", dataset, "models", model) if own else ["training"], "conditions"
-            ):
+            keys = ("datasets", dataset, "models", model) if own else ("training",)
+            with _under(*keys, "conditions"):
                 for name in recipe.conditions:
                     condition = self.conditions[one_of("condition", name, self.conditions)]
                     condition.changes(recipe)
                     if condition.control not in ("baseline", *recipe.conditions):
                         raise ValueError(f"{name} is compared with {condition.control}; add that")
-            files = data.model_fields_set & {"folder", "image_size", "require_full", "padding"}
-            if files and (part := register.dataset.get(dataset)) and part.file:
-                raise KeyedError(
-                    "a plugin's data set has no such key", "datasets", dataset, min(files)
-                )
+            if dataset in register.dataset and register.dataset[dataset].file:
+                for key in sorted(data.model_fields_set - {"models", *vars(Registered(dataset))}):
+                    raise KeyedError(
+                        "a plugin's data set has no such key", "datasets", dataset, key
+                    )
         return self
 
     @property

@@ -60,6 +60,8 @@ Several = Annotated[
 ]
 Model = Annotated[str, AfterValidator(lambda text: register.model.find(model_name(text)).name)]
 Measure = Annotated[str, AfterValidator(lambda text: register.measure.find(text).name)]
+Optimiser = Annotated[str, AfterValidator(lambda text: register.optimiser.find(text).name)]
+Criterion = Annotated[str, AfterValidator(lambda text: register.criterion.find(text).name)]
 Count = Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)]
 BatchSize = Annotated[Count, Field(ge=2)]  # batch norm needs two
 Width = Annotated[int, Field(ge=1, le=4096)]

@@ -8,8 +8,6 @@ import torch
 from flatsharp.training.spec import RunSpec
 from flatsharp.training.trainer import Outcome, State, Trained, Trainer, default_device
 
-CHECKS_IN_LAST_EPOCH = 8
-
 
 def train(
     spec: RunSpec,
@@ -71,7 +69,7 @@ def _first_under(target: float, trainer: Trainer, start: State | None) -> Traine
     end = trainer.state()
     if start:
         trainer.restore(start)
-        stride = math.ceil(len(trainer.sizes) / CHECKS_IN_LAST_EPOCH)
+        stride = math.ceil(len(trainer.sizes) / trainer.spec.loss_checks)
         for count, batch in enumerate(trainer.batches(), start=1):
             trainer.advance(*batch)
             if count % stride == 0 and trainer.reached_target(target):

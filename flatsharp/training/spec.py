@@ -12,7 +12,7 @@ from flatsharp import register
 from flatsharp.errors import one_of, positive_number, whole_number
 from flatsharp.models.pretrained import IMAGENET
 from flatsharp.register import Part
-from flatsharp.training.tasks import DataSpec, Images, Registered, Task, load_task
+from flatsharp.training.tasks import DataSpec, Registered, Task, load_task
 
 RECIPE_VERSION = 1  # raise it with any change that alters the weights of an existing spec
 
@@ -50,15 +50,16 @@ class RunSpec:
     compile: bool = False
     criterion: str = "plain"
     criterion_options: Any = ()  # a dict, which is kept as sorted pairs
+    loss_checks: int = 8  # in the epoch that ends under `stop_at_loss`
     # The profile's name for these settings, and what it compares them with. No part of the run.
     name: str | None = dataclasses.field(default=None, compare=False)
     control: str = dataclasses.field(default="baseline", compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.data, DataSpec):
+        if not hasattr(self.data, "load"):
             raise TypeError(f"data must be one of {', '.join(_DATA_KINDS)}, not {self.data!r}")
         check_choices(self)
-        for key, least in {"width": 1, "epochs": 0, "batch_size": 1, "seed": -(2**63)}.items():
+        for key, least in {"width": 1, "epochs": 0, "batch_size": 1, "loss_checks": 1}.items():
             whole_number(key, getattr(self, key), least)
         for key in ("learning_rate", "momentum", "weight_decay", "rho", "label_noise"):
             positive_number(key, getattr(self, key), or_zero=True)
@@ -95,13 +96,14 @@ class RunSpec:
         """A hash of the training data's content and of every setting that has an effect."""
         task = load_task(self.data)
         idle = {"data", "pretrained", "name", "control"}
+        idle |= {"loss_checks"} if self.stop_at_loss is None else set()
         idle |= set() if self.rho else {"sam_batch_norm"}
         idle |= set() if self.label_noise else {"label_noise_seed"}
         identity = {key: value for key, value in changed_fields(self).items() if key not in idle}
         identity |= {"recipe": RECIPE_VERSION, "data": task.train.digest, "outputs": task.outputs}
         if task.imagenet_statistics:
             identity["normalise"] = "imagenet"
-        if self.augment and task.augmentation and isinstance(self.data, Images):
+        if self.augment and task.augmentation and not isinstance(self.data, Registered):
             identity["augment"] = vars(task.augmentation)
         if self.pretrained:
             identity["pretrained"] = _weights_identity(self.pretrained)

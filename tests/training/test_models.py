@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from flatsharp.models import IMAGE_MODELS, build_model
+from flatsharp.models import build_model
 from flatsharp.models.pretrained import load_pretrained
 from flatsharp.models.resnet import BasicBlock
 from flatsharp.models.transforms import rescale_blocks, scale_logits
@@ -11,9 +11,7 @@ from flatsharp.models.vit import LocalityAttention
 
 
 def build(name, width, channels=3, size=32, seed=0, **options):
-    return build_model(
-        name, width=width, channels=channels, image_size=size, outputs=10, seed=seed, **options
-    )
+    return build_model(name, (channels, size, size), 10, width, seed, **options)
 
 
 def weight_layers(model):
@@ -30,7 +28,7 @@ def test_full_size(name, width, parameters, layers):
     assert weight_layers(model) == layers
 
 
-@pytest.mark.parametrize("name", IMAGE_MODELS)
+@pytest.mark.parametrize("name", ["resnet18", "vgg19", "vit"])
 @pytest.mark.parametrize(("channels", "size"), [(1, 8), (3, 20), (3, 64)])
 def test_any_input_size(name, channels, size):
     assert build(name, 8, channels, size)(torch.rand(2, channels, size, size)).shape == (2, 10)
@@ -66,7 +64,7 @@ def test_transforms_keep_the_function():
     rescale_blocks(model, 10)
     torch.testing.assert_close(model.body[3].bn1.weight, 10 * first)
     torch.testing.assert_close(model(x), logits)
-    scale_logits(model, 0.25)
+    scale_logits(model, 0.25, x)
     torch.testing.assert_close(model(x), logits / 4)
 
 
@@ -87,7 +85,7 @@ def test_pretrained_start_keeps_a_new_last_layer(tmp_path):
 
 
 def test_resnet_gradients_stay_channels_last():
-    model = build_model("resnet18", width=4, channels=3, outputs=10, seed=0)
+    model = build("resnet18", 4)
     model, layouts = model.to(memory_format=torch.channels_last), []
 
     def watch(module, inputs, output):
