@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from flatsharp import register
 from flatsharp.data import MAX_IMAGE_SIZE
@@ -28,6 +35,7 @@ from flatsharp.study.schema import (
     Share,
     Width,
     Word,
+    listed,
     typed,
 )
 from flatsharp.training import Registered
@@ -164,7 +172,7 @@ class Profile(Section):
     training: Recipe = Recipe()
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
     measures: Measures = {}
-    also_measure: Annotated[Several[Measure], Field(min_length=0)] = ()
+    also_measure: Annotated[tuple[Measure, ...], BeforeValidator(listed)] = ()
     checkpoint_seconds: NotNegative = 60
     slurm: Slurm = Slurm()
 

@@ -16,7 +16,7 @@ from flatsharp.data import DATASETS, dataset_name
 from flatsharp.errors import unknown
 from flatsharp.locations import SHIPPED, SHIPPED_PLUGINS, working_folder
 from flatsharp.study.profile import Profile
-from flatsharp.study.schema import Experiment, KeyedError, model_name
+from flatsharp.study.schema import Experiment, KeyedError, listed, model_name
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # after aliases are expanded
@@ -47,8 +47,9 @@ def load_profile(name_or_file: str | Path) -> Profile:
     for file, layer in reversed(layers.items()):
         for key in layer.keys() & {"plugins", "notebooks"}:  # these add to the inherited lists
             if (names := layer[key]) is not None:
-                names = names if isinstance(names, list) else [names]
-                paths = [str((file.parent / Path(str(n)).expanduser()).resolve()) for n in names]
+                paths = [
+                    str((file.parent / Path(str(n)).expanduser()).resolve()) for n in listed(names)
+                ]
                 layer[key] = list(dict.fromkeys([*merged.get(key, ()), *paths]))
         merged = _merge(merged, layer)
         if file != next(iter(layers)):  # what a profile says of itself is not true of a changed one

@@ -38,6 +38,10 @@ def typed(value: Any, default: Any) -> Any:
     return value
 
 
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
     for index, value in enumerate(values):
         if value in values[:index]:
@@ -55,7 +59,7 @@ Seeds = Annotated[tuple[int, ...], BeforeValidator(parse_seeds)]
 Several = Annotated[
     tuple[T, ...],
     Field(min_length=1, max_length=100),
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    BeforeValidator(listed),
     AfterValidator(_distinct),
 ]
 Model = Annotated[str, AfterValidator(lambda text: register.model.find(model_name(text)).name)]

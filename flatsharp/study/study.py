@@ -41,7 +41,8 @@ class Study:
 
     def changed(self, **keys: Any) -> "Study":
         """The study under other values of the profile's keys, such as a section's `datasets`."""
-        profile = type(self.profile)(**dict(self.profile) | keys)
+        given = {key: getattr(self.profile, key) for key in self.profile.model_fields_set}
+        profile = type(self.profile)(**given | keys)
         return Study(profile, self._seeds, self.store, self._planning)
 
     def pairs(self, dataset: object = None, model: object = None) -> list[tuple[str, str]]:
