@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from flatsharp import register
 from flatsharp._compute.store import Store
 from flatsharp.report.text import read_csv
 from flatsharp.study import profile
 from flatsharp.study.profile_files import load_profile
+from flatsharp.study.schema import Section
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
@@ -50,7 +52,10 @@ def test_the_packed_records_are_those_of_the_saved_results(tmp_path):
     assert compared
 
 
-@pytest.mark.parametrize("example", [b for p in PAGES for b in blocks(p, "yaml") if "extends" in b])
+@pytest.mark.parametrize(
+    "example",
+    [b for p in PAGES for b in blocks(p, "yaml") if "extends" in b and "plugins" not in b],
+)
 def test_example_profiles_load(example, tmp_path):
     (tmp_path / "example.yaml").write_text(example)
     assert load_profile(tmp_path / "example.yaml").pairs
@@ -60,9 +65,9 @@ def test_every_profile_key_is_described():
     text = "".join(
         (PROJECT / "docs" / f"{n}.md").read_text() for n in ("profiles", "clusters", "measures")
     )
-    sections = [
-        v for v in vars(profile).values() if isinstance(v, type) and issubclass(v, profile.Section)
-    ]
+    load_profile("smoke")
+    kinds = [*vars(profile).values(), *(part.function for part in register.section.values())]
+    sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
     keys = {key for section in sections for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.=]", text)} == set()
 

@@ -13,7 +13,7 @@ from flatsharp.report.text import read_csv
 
 
 def manifests(folder: Path) -> dict[str, dict[str, Any]]:
-    """Each saved part's list of files, by the part's name. A negative order comes first."""
+    """Each saved part's list of files, by the part's name. Notebooks in several parts lead."""
     found = {}
     for path in (folder / "results").glob("*.json"):
         try:
@@ -21,10 +21,10 @@ def manifests(folder: Path) -> dict[str, dict[str, Any]]:
         except ValueError:
             raise ValueError(f"{path} is damaged; delete it and run its notebook again") from None
 
-    def position(name: str) -> tuple[int, str, int, str]:
+    def position(name: str) -> tuple[bool, str, int, str]:
         notebook = found[name]["notebook"]
-        first = min(part["order"] for part in found.values() if part["notebook"] == notebook)
-        return min(first, 0), notebook, found[name]["order"], name
+        parted = {part["notebook"] for key, part in found.items() if key != part["notebook"]}
+        return notebook not in parted, notebook, found[name]["order"], name
 
     return {name: found[name] for name in sorted(found, key=position)}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
+from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from flatsharp._compute.jobs import Job
 from flatsharp.sections.catalogue import Call, read_notebook
@@ -28,11 +28,12 @@ def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
                 for source in _sources(call, paths[call.stem]):
                     notebook.cells = [nbformat.v4.new_code_cell(source)]
                     client.execute_cell(notebook.cells[0], 0)
-            except CellExecutionError as error:
+            except (CellExecutionError, DeadKernelError) as error:
+                if isinstance(error, DeadKernelError):
+                    raise NotebookError(f"{call.stem}: its kernel died in planning") from error
                 if error.ename != Planned.__name__:
-                    raise NotebookError(
-                        f"{call.stem}: {one_line(error.ename, error.evalue)}"
-                    ) from error
+                    cause = one_line(error.ename, error.evalue)
+                    raise NotebookError(f"{call.stem}: {cause}") from error
         lines = {stem: path.read_text().splitlines() for stem, path in paths.items()}
     return {stem: [Job.from_json(json.loads(line)) for line in lines[stem]] for stem in lines}
 

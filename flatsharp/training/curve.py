@@ -34,7 +34,7 @@ class Curve:
         if not self._steps:
             return self._points
         examples, loss, right = torch.stack(self._steps).cpu().double().sum(0).tolist()
-        return [*self._points, [epochs, loss / examples, right / examples]]
+        return [*self._points, [float(epochs), loss / examples, right / examples]]
 
     def state(self) -> dict[str, Tensor]:
         steps = torch.stack(self._steps) if self._steps else torch.empty(0)

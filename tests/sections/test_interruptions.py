@@ -103,12 +103,17 @@ def test_one_interruption_after_another(command, unbroken, tmp_path):
     assert not list(folder.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("victim", ["kernel", "command", "ctrl-c"])
-def test_a_notebook_that_is_cut_off(command, unbroken, victim):
+@pytest.mark.parametrize(
+    ("victim", "after"),
+    [("kernel", "running"), ("command", "running"), ("ctrl-c", "running"), ("ctrl-c", "")],
+    ids=["kernel", "command", "ctrl-c", "ctrl-c while planning"],
+)
+def test_a_notebook_that_is_cut_off(command, unbroken, victim, after):
     folder = unbroken[0]
     table = folder / "paper/p/tables/training_digits_resnet18.tex"
     before, trained = table.read_bytes(), weights(folder)
     started = command(folder, ARGUMENTS)
+    started.until(lambda: after in started.output)
     (kernel,) = started.until(lambda: started.descendants("ipykernel_launcher"))
     started.until(lambda: any("libtorch" in part.path for part in kernel.memory_maps()))
     if victim == "ctrl-c":

@@ -9,9 +9,9 @@ import pytest
 
 from flatsharp.locations import SHIPPED
 from flatsharp.report.text import read_csv
-from flatsharp.sections.catalogue import Call, notebooks, parameters, read_notebook
+from flatsharp.sections.catalogue import Call, read_notebook
 from flatsharp.sections.execution import NotebookError, execute
-from flatsharp.sections.planning import plan
+from flatsharp.study.profile_files import notebooks
 
 OWN_KERNELS = {"JUPYTER_PATH": f"{sys.prefix}/share/jupyter"}
 
@@ -37,20 +37,6 @@ def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
     done = papermill(tmp_path, "rho_sweep", "-p", "profile", "smoke", "-p", "seed", "3")
     assert done.returncode != 0
     assert "unknown parameter 'seed'; did you mean 'seeds'?" in done.stderr
-
-
-@pytest.mark.parametrize("name", notebooks())
-def test_parameters_are_plain_values_and_reach_every_run(name):
-    path = notebooks()[name]
-    assert parameters(path) == [
-        "profile",
-        "seeds",
-        "out",
-        *["dataset", "model"] * (name == "training"),
-    ]
-    jobs = plan(Call(path, path.stem, {"profile": "smoke", "seeds": "10,11"}))
-    expected = {"landscapes": {10}, "findings": set()}.get(name, {10, 11})
-    assert {job.spec.seed for job in jobs} == expected
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from flatsharp.measures import MEASURES
 from flatsharp.report.claims import CLAIMS
 from flatsharp.report.text import read_csv
-from flatsharp.sections.catalogue import notebooks
+from flatsharp.study.profile_files import notebooks
 
 PROJECT = Path(__file__).parents[2]
 SMOKE = ["reproduce", "--profile", "smoke", "--out", "my out"]

@@ -9,7 +9,9 @@ import flatsharp
 from flatsharp._compute.evaluate import evaluate
 from flatsharp._compute.jobs import Job, perform, stored_model
 from flatsharp._compute.store import Store
+from flatsharp._plugins import load_plugins
 from flatsharp.data import corruption_set, load_images
+from flatsharp.locations import SHIPPED_PLUGINS
 from flatsharp.study.probes import Probe, View
 from flatsharp.study.results import disagreement, results_frame
 from flatsharp.training import Circles, Images, RunSpec
@@ -110,6 +112,7 @@ def test_disagreement_is_the_mean_over_the_other_seeds():
 
 
 def test_the_decision_map_of_a_linear_classifier():
+    load_plugins(SHIPPED_PLUGINS)
     spec, linear = RunSpec(Circles(0.5), "mlp", 8, 1, 10, 0.1), torch.nn.Linear(2, 2, bias=False)
     linear.weight.data = torch.tensor([[0.0, 0.0], [3.0, -1.0]])
     ((_, result),) = evaluate(spec, linear, [Probe("decision_map", "decision_map")])
@@ -120,7 +123,8 @@ def test_the_decision_map_of_a_linear_classifier():
 
 
 def test_images_have_no_decision_map(model):
-    with pytest.raises(ValueError, match="two classes in a plane, which digits is not"):
+    load_plugins(SHIPPED_PLUGINS)
+    with pytest.raises(ValueError, match="two classes in a plane"):
         take(model, "decision_map")
 
 

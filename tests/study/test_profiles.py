@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flatsharp.study.profile import model_name
 from flatsharp.study.profile_files import load_profile, shipped_profiles
+from flatsharp.study.schema import model_name
 from flatsharp.study.seeds import parse_seeds, seeds_label
 from flatsharp.study.study import Study
 

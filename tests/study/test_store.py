@@ -58,9 +58,14 @@ def test_every_setting_with_an_effect_is_in_the_id():
         "pretrained": "imagenet",
         "precision": "bfloat16",
         "compile": True,
+        "criterion": "plain",
+        "criterion_options": {"strength": 2},
+        "loss_checks": 2,
     }
-    assert changes.keys() == {field.name for field in dataclasses.fields(RunSpec)}
-    base = DIGITS.replace(label_noise=0.1)
+    assert changes.keys() | {"name", "control"} == {
+        field.name for field in dataclasses.fields(RunSpec)
+    }
+    base = DIGITS.replace(label_noise=0.1, criterion="fam", stop_at_loss=0.2)
     ids = {base.run_id, *(base.replace(**{key: value}).run_id for key, value in changes.items())}
     assert len(ids) == len(changes) + 1
 
@@ -68,6 +73,7 @@ def test_every_setting_with_an_effect_is_in_the_id():
 def test_settings_without_an_effect_share_the_run():
     base = DIGITS.replace(rho=0.0, learning_rate=1.0)
     other = base.replace(rho=0, learning_rate=1, sam_batch_norm="both_passes", label_noise_seed=4)
+    other = other.replace(loss_checks=3, name="mine", control="sam")
     assert other.run_id == base.run_id
     assert (
         base.replace(data=Images("digits", train_per_class=2, test_per_class=1)).run_id
@@ -89,7 +95,9 @@ def test_a_new_or_corrected_measure_retrains_nothing(store, monkeypatch):
     perform(Job(SPEC, (LOSS, FISHER)), store, 60)
     assert Job(SPEC, (LOSS, FISHER)).missing(store) is None
 
-    monkeypatch.setitem(ALL_MEASURES, "loss", dataclasses.replace(ALL_MEASURES["loss"], version=99))
+    monkeypatch.setitem(
+        ALL_MEASURES.parts, "loss", dataclasses.replace(ALL_MEASURES["loss"], version=99)
+    )
     assert Job(SPEC, (LOSS, FISHER)).missing(store) == Job(SPEC, (LOSS,))
     perform(Job(SPEC, (LOSS,)), store, 60)
     assert before.items() <= contents(store.root).items()

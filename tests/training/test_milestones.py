@@ -1,0 +1,119 @@
+"""One training serves several target losses, and records its learning curve."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from flatsharp._compute import jobs
+from flatsharp._compute.jobs import Job, merge, missing_jobs, perform
+from flatsharp._compute.probe import Probe
+from flatsharp._compute.store import Store
+from flatsharp.study.results import results_frame
+from flatsharp.training import Circles, Images, RunSpec, ToyData, Trainer, train
+
+CPU = torch.device("cpu")
+DIGITS = RunSpec(Images("digits", train_per_class=5), "resnet18", 4, 12, 10, 0.02, rho=0.05)
+CIRCLES = RunSpec(Circles(0.3), "mlp", 8, 25, 5, 0.03)
+LOSS = Probe("loss", "loss")
+
+
+def same(a, b):
+    weights = all(torch.equal(a.weights[key], b.weights[key]) for key in a.weights)
+    return weights and repr((a.outcome, a.epochs, a.curve)) == repr((b.outcome, b.epochs, b.curve))
+
+
+def ladder(spec, targets, **options):
+    *higher, last = sorted(targets, reverse=True)
+    kept = {}
+    keep = {loss: lambda run, loss=loss: kept.update({loss: run}) for loss in higher}
+    kept[last] = train(spec.replace(stop_at_loss=last), CPU, milestones=keep, **options)
+    return kept
+
+
+def test_each_milestone_is_the_run_that_stops_there_alone():
+    spec = DIGITS.replace(augment=True, weight_decay=1e-3)
+    kept = ladder(spec, [9, 2.2, 2.19, 1.8, 1e-9])
+    assert [run.outcome for run in kept.values()] == ["finished"] * 4 + ["missed_target"]
+    assert kept[9].epochs == 0 < kept[2.2].epochs < kept[1.8].epochs
+    for loss, run in kept.items():
+        assert same(run, train(spec.replace(stop_at_loss=loss), CPU))
+
+
+@settings(max_examples=6)
+@given(st.sets(st.floats(0.02, 0.7), min_size=2, max_size=3), st.sampled_from(["sgd", "adamw"]))
+def test_so_is_any_ladder(targets, optimiser):
+    spec = CIRCLES.replace(optimiser=optimiser)
+    for loss, run in ladder(spec, targets).items():
+        assert same(run, train(spec.replace(stop_at_loss=loss), CPU))
+
+
+def test_a_checkpoint_past_a_newly_wanted_milestone_is_not_used():
+    states = []
+    alone = train(CIRCLES.replace(stop_at_loss=0.02), CPU, None, lambda t: states.append(t.state()))
+    kept = ladder(CIRCLES, [0.5, 0.02], resume=states[-1])
+    assert same(kept[0.5], train(CIRCLES.replace(stop_at_loss=0.5), CPU))
+    assert same(kept[0.02], alone)
+
+
+def test_milestones_lie_above_the_stop():
+    with pytest.raises(ValueError, match="above the run's stop_at_loss"):
+        train(CIRCLES, CPU, milestones={0.5: print})
+
+
+def test_the_store_trains_a_ladder_once_and_resumes_it(tmp_path, monkeypatch):
+    specs = [CIRCLES.replace(stop_at_loss=loss) for loss in (0.1, 0.5, 0.02)]
+    wanted, (store, apart) = (
+        [Job(s, (LOSS,)) for s in specs],
+        map(Store, [tmp_path / c for c in "ab"]),
+    )
+    for job in wanted:
+        perform(job, apart, 60)
+
+    def interrupt(*_):
+        if store.entry(specs[1].run_id).record():
+            raise KeyboardInterrupt
+
+    (job,) = merge(wanted)
+    with pytest.raises(KeyboardInterrupt):
+        perform(job, store, 0, on_progress=interrupt)
+    calls = []
+    monkeypatch.setattr(jobs, "train", lambda *given: calls.append(given) or train(*given))
+    (rest,) = missing_jobs(wanted, store)
+    perform(Job.from_json(rest.to_json()), store, 60)
+    assert len(calls) == 1
+    assert store.entry(specs[2].run_id).record()["resumed_at_step"] > 0
+    assert results_frame(specs, [LOSS], store).equals(results_frame(specs, [LOSS], apart))
+
+
+def test_the_curve_is_the_mean_over_an_epochs_batches():
+    spec = CIRCLES.replace(epochs=3, batch_size=15)
+    trainer, expected = Trainer(spec, CPU), []
+    for epoch in range(1, 4):
+        loss = right = 0
+        for x, y in trainer.batches():
+            logits = trainer.model(x).detach()
+            loss += float(functional.cross_entropy(logits, y, reduction="sum"))
+            right += int((logits.argmax(1) == y).sum())
+            trainer.advance(x, y)
+        expected.append(pytest.approx([epoch, loss / 50, right / 50], rel=1e-5))
+    assert train(spec, CPU).curve == expected
+
+
+@pytest.mark.parametrize("epochs", [0, 200, 201, 400, 401, 801])
+def test_a_curve_has_at_most_200_points_and_ends_where_the_run_does(epochs):
+    spec = RunSpec(ToyData("booth", 4, True), "mlp", 2, epochs, 4, 1e-3)
+    places = [point[0] for point in train(spec, CPU).curve]
+    assert min(epochs, 100) <= len(places) <= 200
+    assert places == sorted(set(places))
+    assert places[-1:] == [epochs] * bool(epochs)
+
+
+def test_a_resumed_run_has_the_whole_curve():
+    states, spec = [], CIRCLES.replace(epochs=3)
+    whole = train(spec, CPU, between_steps=lambda trainer: states.append(trainer.state()))
+    assert all(same(train(spec, CPU, state), whole) for state in states[::7])
+    assert all(math.isfinite(value) for point in whole.curve for value in point)
