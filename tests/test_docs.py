@@ -1,8 +1,10 @@
 """The manual's examples run, and its lists are the code's."""
 
+import ast
 import re
 import runpy
 import tarfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -61,9 +63,35 @@ def test_example_profiles_load(example, tmp_path):
     assert load_profile(tmp_path / "example.yaml").pairs
 
 
+def test_the_api_page_lists_what_is_public_and_its_example_runs(capsys):
+    page, listed = PROJECT / "docs" / "api.md", set()
+    for module, names in re.findall(r"^\| `(flatsharp[\w.]*)` \|(.*?)\|", page.read_text(), re.M):
+        listed |= {(module, name) for name in re.findall(r"`(\w+)`", names)}
+    assert all(hasattr(import_module(module), name) for module, name in listed)
+    for module in {module for module, _ in listed}:
+        assert {(module, name) for name in getattr(import_module(module), "__all__", ())} <= listed
+    for path in [*PROJECT.glob("notebooks/*.py"), *PROJECT.glob("notebooks/parts/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("flatsharp."):
+                assert {(node.module, alias.name) for alias in node.names} <= listed, path.name
+    exec(blocks(page, "python")[0], {})
+    assert len(capsys.readouterr().out.splitlines()) >= 3
+
+
+def test_the_extending_page_shows_the_project_that_the_tests_run(tmp_path):
+    page = PROJECT / "docs" / "extending.md"
+    *shown, section = blocks(page, "python")
+    files = (PROJECT / "tests" / "fixtures" / "stranger").glob("*.*")
+    assert {path.read_text() for path in files} == {*shown, *blocks(page, "yaml")}
+    (tmp_path / "more.py").write_text(section)
+    (tmp_path / "p.yaml").write_text("extends: smoke\nplugins: more.py\ndepths: {layers: 3}")
+    assert load_profile(tmp_path / "p.yaml").depths.layers == (3,)
+    del register.section.parts["depths"]
+
+
 def test_every_profile_key_is_described():
     text = "".join(
-        (PROJECT / "docs" / f"{n}.md").read_text() for n in ("profiles", "clusters", "measures")
+        (PROJECT / "docs" / f"{n}.md").read_text() for n in ("profiles", "clusters", "extending")
     )
     load_profile("smoke")
     kinds = [*vars(profile).values(), *(part.function for part in register.section.values())]

@@ -86,7 +86,9 @@ class Condition(Section):
         """The settings of a run of this condition, besides its data, network and seed."""
         own = self.set.model_dump(exclude_unset=True)
         inherited = recipe.model_dump(include={*Shared.model_fields, *self.use})
-        changes = inherited | ({"criterion_options": {}} if "criterion" in own else {}) | own
+        if "criterion" in own:
+            own.setdefault("criterion_options", {})
+        changes = inherited | own
         part, given = register.criterion[changes["criterion"]], changes["criterion_options"]
         options = {key: typed(value, part.defaults.get(key)) for key, value in given.items()}
         part.settings(options)

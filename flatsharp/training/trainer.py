@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +78,7 @@ class Trainer:
         self.targets = self.task.train.targets.to(device)
         self.augmentation = self.task.augmentation if spec.augment else None
         self.model = initial_network(spec, device)
-        self.forward: Any = torch.compile(self.model) if spec.compile else self.model
+        self.forward = cast(nn.Module, torch.compile(self.model)) if spec.compile else self.model
         self.forward.register_forward_hook(lambda _, given, made: self._outputs.append(made))
         self._outputs: list[Tensor] = []
         self.curve, self.target = Curve(), math.nan  # no check has yet been at or under `target`

@@ -53,6 +53,7 @@ def smoke(command, tmp_path_factory):
         store=folder / "runs",
         install=install,
         installed=installed,
+        environment=environment,
     )
 
 
@@ -162,3 +163,28 @@ def test_a_store_without_weights_gives_the_whole_study(smoke, tmp_path):
     assert "0 runs to train, 0 to measure" in smoke.run("--store", store)
     assert (contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")) == before
     assert not contents(store, "*.safetensors")
+
+
+def test_a_strangers_project_runs_against_the_wheel(smoke, command, tmp_path):
+    folder = shutil.copytree(PROJECT / "tests" / "fixtures" / "stranger", tmp_path / "my work")
+    for only in ("training", "mine", "findings"):
+        arguments = ["reproduce", "--profile", "mine.yaml", "--jobs", "2", "--only", only]
+        started = command(folder, arguments, smoke.environment)
+        assert started.finish() == 0, started.output
+    out = folder / "paper" / "mine"
+    runs = read_csv(out / "runs.csv")
+    assert list(runs.condition[:5]) == ["baseline", "augment", "smoothed", "rmsprop", "rmsprop_sam"]
+    assert runs.margin.nunique() == len(runs) == 10
+    assert "margin" in read_csv(out / "tables" / "training_moons_tiny.csv")
+    if shutil.which("latexmk") and shutil.which("pdftotext"):
+        text = " ".join(
+            subprocess.check_output(["pdftotext", out / "paper.pdf", "-"], text=True).split()
+        )
+        said = [
+            "Two moons",
+            "Label smoothing",
+            "The margin in each condition",
+            "M1 (Regularisers",
+            "needs 8-bit images",
+        ]
+        assert [words for words in said if words not in text] == []
