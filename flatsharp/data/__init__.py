@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flatsharp.data._readers.decode import MAX_IMAGE_SIZE
-    from flatsharp.data._readers.download import fetch
+    from flatsharp.data._readers.download import data_file, fetch
     from flatsharp.data.catalogue import DATASETS, FETCHABLE, dataset_name
     from flatsharp.data.corrupted import CorruptionSet, corruption_set
     from flatsharp.data.load import load_images
@@ -19,6 +19,7 @@ __all__ = [
     "ImageSet",
     "Split",
     "corruption_set",
+    "data_file",
     "dataset_name",
     "fetch",
     "load_images",
@@ -30,6 +31,7 @@ _HOMES = {
     "CorruptionSet": "corrupted",
     "corruption_set": "corrupted",
     "MAX_IMAGE_SIZE": "_readers.decode",
+    "data_file": "_readers.download",
     "fetch": "_readers.download",
     "load_images": "load",
     "ImageSet": "split",

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from flatsharp.data import FETCHABLE, corruption_set, fetch, load_images
+from flatsharp.data import FETCHABLE, corruption_set, data_file, fetch, load_images
 from flatsharp.data._readers import download
 from flatsharp.data.catalogue import DOWNLOADS, Download
 
@@ -12,7 +12,8 @@ from flatsharp.data.catalogue import DOWNLOADS, Download
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        self.send_response(self.server.status)
+        named = "flatsharp" in self.headers["User-Agent"]  # Zenodo refuses the default one
+        self.send_response(self.server.status if named else 403)
         if self.server.length is not None:
             self.send_header("Content-Length", str(self.server.length))
         self.end_headers()
@@ -105,3 +106,44 @@ def test_what_an_earlier_broken_download_left_is_replaced(server, root):
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(ValueError, match="did you mean 'tiny_imagenet'"):
         fetch("tiny_imagnet")
+
+
+@pytest.fixture
+def own(server):
+    """The arguments by which a plugin would ask for what the server has."""
+    url = f"http://127.0.0.1:{server.server_port}/file?raw=1"
+    return "names/Czech.txt", url, f"sha256:{hashlib.sha256(server.body).hexdigest().upper()}"
+
+
+def test_a_plugins_file_is_downloaded_once_and_only_without_a_data_folder(
+    own, server, root, tmp_path, monkeypatch
+):
+    with pytest.raises(ValueError, match="FLATSHARP_DATA") as error:
+        data_file(*own)
+    assert f"Download {own[1]} to {root / own[0]}" in str(error.value)
+    assert (server.requests, list(root.iterdir())) == (0, [])
+    with monkeypatch.context() as patch:
+        patch.delenv("FLATSHARP_DATA")
+        path = data_file(*own)
+        assert data_file(*own) == path == tmp_path / "cache/downloads/names/Czech.txt"
+    assert (data_file(*own).read_bytes(), server.requests) == (server.body, 1)
+
+
+def test_a_plugins_file_is_checked_where_it_is_found_and_never_overwritten(own, server, root, put):
+    path = put(root / own[0], server.body)
+    assert data_file(*own) == path
+    put(path, b"edited")
+    with pytest.raises(ValueError, match=r"Czech\.txt fails its checksum. Download http"):
+        data_file(*own)
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"edited")
+    assert server.requests == 0
+
+
+def test_a_plugins_wrong_arguments_are_named(own, root):
+    name, url, checksum = own
+    for path in ("../up.txt", root / name, ""):
+        with pytest.raises(ValueError, match="within the data folder"):
+            data_file(path, url, checksum)
+    for wrong in (checksum[7:], "crc:12", None):
+        with pytest.raises(ValueError, match="Write it as 'sha256:<hex>'"):
+            data_file(name, url, wrong)
