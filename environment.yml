@@ -15,7 +15,7 @@ dependencies:
   - numpy>=1.26
   - pandas>=2.2
   - papermill>=2.6
-  - pillow>=10.1
+  - pillow>=11
   - pooch>=1.8
   - pyarrow>=15
   - pydantic>=2.7,<3

@@ -1,19 +1,23 @@
 """A data set by name: found, decoded once, checked and cut to size."""
 
+import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flatsharp.data._readers.cache import Entry, cached
-from flatsharp.data._readers.decode import MAX_IMAGE_SIZE, Example, decode
+from flatsharp.data._readers.decode import MAX_IMAGE_SIZE, decode
+from flatsharp.data._readers.doubts import about_overlap, about_pixels
 from flatsharp.data._readers.download import fetch
 from flatsharp.data._readers.layouts import Folders, Layout, Listing
 from flatsharp.data._readers.lookup import data_folder, find_dataset
 from flatsharp.data._readers.tree import DataError
+from flatsharp.data._readers.viewer import Example, Viewer
 from flatsharp.data.catalogue import DATASETS, PUBLISHED, dataset_name
-from flatsharp.data.split import ImageSet, Split, check_count, first_of_each_class
+from flatsharp.data.split import ImageSet, check_count, first_of_each_class
 from flatsharp.errors import unknown
 
 DIGITS_TRAIN_PER_CLASS = 30
@@ -32,7 +36,8 @@ def load_images(
 
     "n a class" means the n images of each class whose SHA-256 sorts first. `image_size` then scales
     the shorter side and crops the centre; without it all images must have one size. `require_full`
-    refuses a copy of a published set that lacks images.
+    refuses a copy of a published set that lacks images. What looks wrong in your own images is
+    a warning, each time they are loaded.
 
     >>> load_images("digits", train_per_class=5).train.images.shape
     torch.Size([50, 1, 8, 8])
@@ -43,18 +48,34 @@ def load_images(
     if image_size is not None and image_size > MAX_IMAGE_SIZE:
         raise ValueError(f"image_size is {image_size}, past the limit of {MAX_IMAGE_SIZE}")
     name = dataset_name(name)
-    with _source(name, folder) as source:
+    with _source(name, folder) or _fetched(name) as source:
         state = source.stamp()
-        train, classes = _load(source, state, "train", train_per_class, image_size, require_full)
-        test, test_classes = _load(source, state, "test", test_per_class, image_size, require_full)
-    if test_classes != classes:
+        train, notes = _load(source, state, "train", train_per_class, image_size, require_full)
+        test, test_notes = _load(source, state, "test", test_per_class, image_size, require_full)
+    if test_notes["classes"] != notes["classes"]:
         raise DataError(f"the two splits in {source.path} name different classes. Get both again.")
     if train.images.shape[1:] != test.images.shape[1:]:
         raise DataError(
             f"the training and test images in {source.path} differ in size. "
             "Set image_size to bring all images to one size."
         )
-    return ImageSet(name, train, test, tuple(classes))
+    overlap = [] if name in DATASETS else about_overlap(train, test, source.path)
+    for doubt in dict.fromkeys(notes["doubts"] + test_notes["doubts"] + overlap):
+        warnings.warn(doubt, stacklevel=2)
+    return ImageSet(name, train, test, tuple(notes["classes"]))
+
+
+def images_stamp(name: str, folder: str | Path | None = None) -> str:
+    """A string that changes whenever the files that `load_images` would read do.
+
+    It looks at their names, sizes and times, and decodes and downloads nothing. It is "" where they
+    are absent or out of reach; `load_images` says why.
+    """
+    try:
+        source = _source(dataset_name(name), folder)
+        return source.stamp() if source else ""
+    except DataError:
+        return ""
 
 
 class _Digits(Layout):
@@ -71,14 +92,16 @@ class _Digits(Layout):
         pairs = zip(digits.target.tolist(), pixels, strict=True)
         whole = decode([Example("digits", label, image) for label, image in pairs])
         train = set(first_of_each_class(whole.labels, DIGITS_TRAIN_PER_CLASS).tolist())
-        rows = [row for row in range(len(whole)) if (row in train) == (part == "train")]
         examples = [
-            Example("digits", int(whole.labels[r]), whole.images[r, 0].numpy()) for r in rows
+            Example("digits", label, whole.images[row, 0].numpy())
+            for row, label in enumerate(whole.labels.tolist())
+            if (row in train) == (part == "train")
         ]
         return examples, list("0123456789")
 
 
-def _source(name: str, folder: str | Path | None) -> Layout:
+def _source(name: str, folder: str | Path | None) -> Layout | None:
+    """Where the images are, or None if they are to be downloaded."""
     if name == "digits":
         if folder is not None:
             raise ValueError("digits come with scikit-learn: drop the folder, or rename your set")
@@ -101,12 +124,18 @@ def _source(name: str, folder: str | Path | None) -> Layout:
             f"{title} is not in {root} (FLATSHARP_DATA). "
             f"Put it there, or run `flatsharp fetch {name}`."
         )
-    return _source(name, fetch(name))
+    return None
+
+
+def _fetched(name: str) -> Layout:
+    source = find_dataset(name, fetch(name))
+    assert source is not None
+    return source
 
 
 def _load(
     source: Layout, state: str, part: str, per_class: int | None, size: int | None, full: bool
-) -> tuple[Split, list[str]]:
+) -> Entry:
     published = PUBLISHED.get(source.name)
     if published and size == published.side:
         size = None  # the same images, so share their entry in the cache
@@ -114,9 +143,12 @@ def _load(
     def build() -> Entry:
         examples, classes = source.examples(part)
         _check(source, part, examples, classes)
-        return decode(examples, size), classes
+        viewer = Viewer(lambda: source.examples("train")[0] + source.examples("test")[0])
+        split = decode(examples, size, viewer)
+        doubts = source.passed_over() + about_pixels(split, part, source.path, viewer, bool(size))
+        return split, {"classes": classes, "doubts": doubts}
 
-    def rows(labels: Tensor, classes: list[str]) -> Tensor:
+    def rows(labels: Tensor, notes: dict[str, Any]) -> Tensor:
         if full and published:
             whole = published.per_class[part]
             if (labels.bincount(minlength=published.classes) != whole).any():
@@ -128,7 +160,7 @@ def _load(
         if per_class is None:
             return torch.arange(len(labels))
         where = f"the {part} split of {source.name} in {source.path}"
-        return first_of_each_class(labels, per_class, where, classes)
+        return first_of_each_class(labels, per_class, where, notes["classes"])
 
     return cached(f"{source.name} {source.path} {part} {size}", state, build, rows)
 
@@ -138,7 +170,8 @@ def _check(source: Layout, part: str, examples: list[Example], classes: list[str
     if not examples:
         raise DataError(f"{source.path} has no {part} images. Replace it with a whole copy.")
     if len(classes) < 2:
-        raise DataError(f"{source.path} has one class. Give each class a folder in train/.")
+        problem = f"{source.path} has one class. Give each class a folder in train/."
+        raise DataError(" ".join([problem, *source.passed_over()]))
     for example in examples:
         if not 0 <= example.label < len(classes):
             raise DataError(

@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import struct
+import warnings
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+
+from flatsharp.data import load_images
 
 CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck"
 CLASSES = {
@@ -50,6 +53,26 @@ def sample():
 @pytest.fixture
 def put():
     return write
+
+
+@pytest.fixture
+def doubts(monkeypatch):
+    """Loads images, and gives them with the warnings, which must be the same from the cache."""
+
+    def load(*arguments, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            data = load_images(*arguments, **options)
+        return data, [str(warning.message) for warning in caught]
+
+    def load_twice(*arguments, **options):
+        data, said = load(*arguments, **options)
+        with monkeypatch.context() as patch:
+            patch.setattr("flatsharp.data.load.decode", None)
+            assert load(*arguments, **options)[1] == said
+        return data, said
+
+    return load_twice
 
 
 def write(path, content):

@@ -128,6 +128,7 @@ def test_classes_that_may_be_numbered_otherwise_are_refused(cifar, official, roo
         corruption_set(load_images("cifar10", folder="renamed"))
 
 
+@pytest.mark.filterwarnings("ignore:.*nearly blank")
 def test_tiny_imagenet_c_is_labelled_by_its_folders(root, put, sample, monkeypatch):
     two = dataclasses.replace(catalogue.PUBLISHED["tiny_imagenet"], classes=2)
     monkeypatch.setitem(catalogue.PUBLISHED, "tiny_imagenet", two)
@@ -144,6 +145,11 @@ def test_tiny_imagenet_c_is_labelled_by_its_folders(root, put, sample, monkeypat
     assert (unpacked.source, len(unpacked)) == ("Tiny ImageNet-C", 75)
     for _, severity, split in unpacked:
         assert torch.equal(split.images[:, 0, 0, 0], 10 * severity + split.labels)
+
+    # Hugging Face's copy has other ids in places, which an export by label number hides.
+    for classes, count in ((("n01", "n03"), 1), (("0", "1"), 2)):
+        with pytest.raises(ValueError, match=f"{count} of its classes .*fetch tiny_imagenet`"):
+            corruption_set(dataclasses.replace(data, classes=classes))
 
     (image := folder / "fog/3/n02/0.JPEG").rename(root / "aside")
     with pytest.raises(ValueError, match=r"fog/3 has 1 images.*fetch tiny_imagenet_c"):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from flatsharp.data import Split, load_images
+from flatsharp.data import Split, images_stamp, load_images
 
 
 def digests(data):
@@ -59,6 +59,8 @@ def test_tiny_imagenet_validation_images_take_their_labels_from_the_annotations(
     assert sorted(data.test.labels.tolist()) == list(range(200))
     assert digests(data) == expected(images)
 
+    assert digests(load_images("my_cut", folder=val.parent)) == expected(images)
+
     # People move them into class folders, in these three ways, and not always all of them.
     lines = (val / "val_annotations.txt").read_text().splitlines()
     for i, (file, wnid, *_) in enumerate(line.split("\t") for line in lines[1:]):
@@ -95,6 +97,16 @@ def test_data_is_found_where_people_keep_it(layout, place, root, sample):
         ValueError, match=r"CIFAR-100 is not in .*my data.*flatsharp fetch cifar100"
     ):
         load_images("cifar100")
+
+
+@pytest.mark.parametrize("layout", ["packed", "unpacked", "parquet", "folders"])
+def test_the_stamp_follows_a_published_set_and_nothing_beside_it(layout, root, sample, put):
+    getattr(sample(train=1), layout)(root / "cifar10")
+    before = images_stamp("CIFAR-10")
+    put(root / "cifar10/notes.txt", b"not read")
+    assert images_stamp("cifar10") == before != ""
+    getattr(sample(train=2), layout)(root / "cifar10")
+    assert images_stamp("cifar10") not in (before, "")
 
 
 def test_the_official_archive_is_preferred_to_a_sample(root, sample):

@@ -1,11 +1,15 @@
+import os
 import shutil
+from unicodedata import normalize
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from flatsharp.data import MAX_IMAGE_SIZE, load_images
+from flatsharp.data import MAX_IMAGE_SIZE, images_stamp, load_images
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture
@@ -31,17 +35,20 @@ def test_a_folder_is_found_by_name_or_by_path(birds, monkeypatch):
 
 def test_clutter_is_passed_over(birds, put):
     before = load_images("birds").train.digest
-    for file in (".DS_Store", "owl/._0.png", "owl/Thumbs.db", ".ipynb_checkpoints/0.png"):
-        put(birds / "train" / file, b"clutter")
+    for file in (".DS_Store", "._0.png", "Thumbs.db", "Desktop.ini", "0.png:Zone.Identifier"):
+        for folder in ("train", "train/owl", "test"):
+            put(birds / folder / file, b"clutter")
+    for folder in ("@eaDir", "owl/@eaDir/0.png", ".ipynb_checkpoints", "$RECYCLE.BIN", "#recycle"):
+        put(birds / "train" / folder / "SYNOPHOTO_THUMB_S.jpg", Image.new("RGB", (12, 12)))
     (birds / "train/owl/0.png").rename(birds / "train/owl/0.PNG")
     (birds / "train/owl/loop").symlink_to(birds / "train")
     assert load_images("birds").train.digest == before
 
 
-def test_every_kind_of_image_becomes_rgb_at_one_size(root, put):
+def test_every_kind_of_image_becomes_rgb_at_one_size(root, put, doubts):
     files = {
         "grey.JPG": Image.new("L", (40, 20), 100),
-        "rgba.png": Image.new("RGBA", (5, 9), (100, 100, 100, 7)),
+        "rgba.png": Image.new("RGBA", (5, 9), (100, 100, 100, 255)),
         "palette.gif": Image.new("RGB", (8, 8), (100, 100, 100)),
         "deep.png": Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)),
         "print.tiff": Image.new("CMYK", (8, 8), (155, 155, 155, 0)),
@@ -51,9 +58,7 @@ def test_every_kind_of_image_becomes_rgb_at_one_size(root, put):
             put(root / "mixed" / part / file / file, image)
     with pytest.raises(ValueError, match=r"grey\.JPG is 40 x 20 .* 8 x 8.*image_size"):
         load_images("mixed")
-    assert torch.equal(
-        load_images("mixed", image_size=8).test.images, torch.full((5, 3, 8, 8), 100)
-    )
+    assert torch.equal(doubts("mixed", image_size=8)[0].test.images, torch.full((5, 3, 8, 8), 100))
 
 
 def test_photographs_are_turned_upright_and_cropped_at_the_centre(birds):
@@ -139,3 +144,98 @@ def test_limits(birds, put, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with pytest.raises(ValueError, match=r"0\.png: .*exceeds limit"):
         load_images("birds", image_size=2)
+
+
+@pytest.mark.parametrize("kind", [None, "zip", "gztar"])
+def test_empty_classes_and_unknown_files_are_named(kind, birds, put, sample, doubts):
+    (birds / "train/emu").mkdir()
+    shutil.rmtree(birds / "test/owl")
+    for file in ("train/kiwi/0.dcm", "train/kiwi/1.DCM", "test/Wren/scan"):
+        put(birds / file, b"unknown")
+    put(birds / "README.txt", b"beside the splits")
+    data, said = doubts("birds", folder=sample.pack(birds, None, kind) if kind else birds)
+    assert data.classes == ("Wren", "owl")
+    assert len(said) == 3
+    assert "train has no images for 2 of 4 classes: emu, kiwi." in said[0]
+    assert "test has no images for 3 of 4 classes: emu, kiwi, owl." in said[1]
+    assert "2 (.dcm), 1 (no extension); 3 in all, such as test/Wren/scan, train/kiwi/0" in said[2]
+
+
+def test_an_empty_class_is_noticed_after_the_images_are_cached(birds, doubts):
+    assert doubts("birds")[1] == []
+    (birds / "test/emu").mkdir()
+    assert "1 of 3 classes: emu" in doubts("birds")[1][0]
+
+
+def test_what_was_passed_over_is_named_when_too_little_is_left(birds):
+    for name, message in (("owl", r"one class.*: owl.*4 \(\.raw"), ("Wren", r"no images.*8 \(")):
+        for file in list((birds / "train" / name).iterdir()):
+            file.rename(file.with_suffix(".raw"))
+        with pytest.raises(ValueError, match=message):
+            load_images("birds")
+
+
+@pytest.mark.parametrize("folder", ["val", "valid", "validation"])
+def test_validation_images_stand_in_for_missing_test_images(folder, birds):
+    before = load_images("birds").test.digest
+    shutil.copytree(birds / "train", birds / folder)
+    assert load_images("birds").test.digest == before
+    shutil.rmtree(birds / folder)
+    (birds / "test").rename(birds / folder)
+    (birds / "test").mkdir()
+    assert load_images("birds").test.digest == before
+
+
+@pytest.mark.parametrize(("form", "other", "label"), [("NFC", "NFD", 1), ("NFD", "NFC", 0)])
+def test_a_name_in_two_unicode_forms_is_one_class(form, other, label, birds):
+    name, variant = normalize(form, "émeu"), normalize(other, "émeu")
+    for part, spelling in (("train", name), ("test", variant)):
+        (birds / part / "Wren").rename(birds / part / spelling)
+    data = load_images("birds")
+    assert data.classes.index(name) == label  # sorted as spelt in train/: run ids hash the labels
+    assert data.test.labels.bincount().tolist() == [4, 4]
+    (birds / "train" / variant).mkdir(exist_ok=True)
+    (birds / "train" / name / "0.png").rename(birds / "train" / variant / "0.png")
+    assert load_images("birds").train.labels.bincount().tolist() == [4, 4]
+
+
+def test_images_in_both_splits_are_counted_by_their_pixels(birds, put, doubts):
+    shutil.copy(birds / "train/owl/0.png", birds / "test/owl/copy.png")
+    with Image.open(birds / "train/owl/1.png") as image:
+        put(birds / "test/Wren/other class and format.bmp", image)
+    for size in (None, 8):
+        [said] = doubts("birds", image_size=size)[1]
+        assert said.startswith("2 of the 10 test images")
+
+
+def test_the_stamp_follows_every_change_to_the_files(birds, put, monkeypatch):
+    def replace_in_disguise():
+        before = file.stat()
+        put(file, Image.new("RGB", (12, 12), "red"))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert file.stat().st_size == before.st_size
+
+    file = put(birds / "train/owl/plain.bmp", Image.new("RGB", (12, 12), "blue"))
+    stamps, digests = [images_stamp("birds")], [load_images("birds").train.digest]
+    assert images_stamp("mine", birds) == stamps[0]
+    for change in (
+        replace_in_disguise,
+        lambda: file.rename(birds / "train/Wren/plain.bmp"),
+        (birds / "train/owl/0.png").unlink,
+        lambda: put(file, Image.new("RGB", (12, 12))),
+    ):
+        change()
+        stamps.append(images_stamp("birds"))
+        digests.append(load_images("birds").train.digest)
+    assert len(set(stamps)) == len(set(digests)) == 5
+    put(birds / "train/owl/Thumbs.db", b"clutter")
+    put(birds / "notes.txt", b"not read")
+    monkeypatch.setattr(Image, "open", None)
+    assert images_stamp("birds") == stamps[-1]
+
+
+def test_absent_files_have_an_empty_stamp(root):
+    (root / "empty/train").mkdir(parents=True)
+    for arguments in (["birds"], ["birds", "gone"], ["empty"], ["cifar10"], ["cifar10", "empty2"]):
+        assert images_stamp(*arguments) == ""
+    assert images_stamp("Digits") != ""

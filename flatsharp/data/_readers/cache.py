@@ -18,7 +18,7 @@ from torch import Tensor
 from flatsharp.data.split import Split
 from flatsharp.files import PARTIAL, write_atomically
 
-VERSION = 1  # raise it when the same files would decode to other images, order or labels
+VERSION = 2  # raise it when the same files would give other images, order, labels or notes
 
 Entry = tuple[Split, Any]  # images, and notes on them that JSON can hold
 Choice = Callable[[Tensor, Any], Tensor]  # from labels and notes to the rows wanted

@@ -1,41 +1,30 @@
 """From image files to a `Split`: decode, order by digest, resize."""
 
 import hashlib
-import io
-import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from flatsharp.data._readers.tree import DataError, reading
+from flatsharp.data._readers.tree import DataError
+from flatsharp.data._readers.viewer import Example, Viewer
 from flatsharp.data.split import Split
 
 MAX_IMAGE_SIZE = 1024
 MAX_SPLIT_BYTES = 32 << 30
 
-# Formats that Pillow decodes itself. Others, such as EPS, would start another program.
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
-
-class Example(NamedTuple):
-    """One image, not yet decoded: its pixels (H x W x 3, or H x W), or a way to read its file."""
-
-    where: str
-    label: int
-    content: np.ndarray | Callable[[], bytes]
-
-
-def decode(examples: Sequence[Example], image_size: int | None = None) -> Split:
+def decode(
+    examples: Sequence[Example], image_size: int | None = None, viewer: Viewer | None = None
+) -> Split:
     """Decode `examples`, and order them by the digest of their pixels before resizing."""
     images: np.ndarray = np.empty(0, np.uint8)
-    keys = []
+    keys, viewer = [], viewer or Viewer()
     progress = tqdm(examples, "Reading images", leave=False, delay=3, disable=None)
     for row, example in enumerate(progress):
-        image = _open(example)
+        image = viewer.show(example)
         digest = hashlib.sha256(image.convert("RGB").tobytes()).digest()
         keys.append((digest, example.label, image.size))
         if image_size is not None and image.size != (image_size, image_size):
@@ -68,23 +57,3 @@ def _allocate(count: int, shape: tuple[int, ...], first: str) -> np.ndarray:
             f"GiB, past the limit of {MAX_SPLIT_BYTES >> 30} GiB. Set a smaller image_size."
         )
     return np.empty((count, *shape), np.uint8)
-
-
-def _open(example: Example) -> Image.Image:
-    """Pixels as they are; a file as upright 8-bit RGB."""
-    if isinstance(example.content, np.ndarray):
-        return Image.fromarray(example.content)
-    with reading(example.where, "Replace or remove that image."), warnings.catch_warnings():
-        warnings.simplefilter("error", Image.DecompressionBombWarning)
-        try:
-            image: Image.Image = Image.open(io.BytesIO(example.content()), formats=FORMATS)
-        except UnidentifiedImageError:
-            raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no known range")
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        return image.convert("RGB")

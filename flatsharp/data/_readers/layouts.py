@@ -4,15 +4,17 @@ import io
 import json
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
-from flatsharp.data._readers.decode import Example
 from flatsharp.data._readers.tree import DataError, Tree, reading, stamp
+from flatsharp.data._readers.viewer import Example
 from flatsharp.data.catalogue import PUBLISHED
 
 Listing = tuple[list[Example], list[str]]  # the examples, and the name of each label
@@ -22,6 +24,9 @@ IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
     *(".avif", ".eps", ".heic", ".heif", ".jp2", ".jxl", ".svg"),
 }
+
+_BATCHES = [f"data_batch_{i}" for i in range(1, 6)]
+_nfc = partial(normalize, "NFC")  # macOS may store "é" as two characters
 
 
 def is_image(name: str) -> bool:
@@ -44,67 +49,104 @@ class Layout(Tree):
     def examples(self, part: str) -> Listing:
         raise NotImplementedError
 
+    def passed_over(self) -> list[str]:
+        """A sentence for each kind of thing that is there, and that `examples` leaves out."""
+        return []
+
 
 class Folders(Layout):
     """`train/<class>/*` and `test/<class>/*`, or Tiny ImageNet's variant; packed or not."""
 
-    TOP = ("train", "test", "val")
+    TOP = ("train", "test", "val", "valid", "validation")
+    ANNOTATIONS = "val/val_annotations.txt"
 
     def examples(self, part: str) -> Listing:
-        train = self._classes_of_files("train")
-        classes = in_label_order(train.values())
-        labels = {name: label for label, name in enumerate(classes)}
-        files = train if part == "train" else self._classes_of_files(self._test_folder())
-        examples = []
-        for file, name in files.items():
-            if name not in labels:
+        # A class keeps its spelling in train/, since that decides the order of the labels.
+        spellings = {_nfc(name): name for name in self._classes_of_files("train").values()}
+        classes = in_label_order(spellings.values())
+        labels = {_nfc(name): label for label, name in enumerate(classes)}
+        folder, examples = "train" if part == "train" else self._test_folder, []
+        for file, name in self._classes_of_files(folder).items():
+            if (label := labels.get(_nfc(name))) is None:
                 raise DataError(
                     f"{self.path / file} is of class {name!r}, which has no images in "
                     f"{self.path / 'train'}. Give both splits the same class names."
                 )
-            examples.append(Example(f"{self.path}/{file}", labels[name], partial(self.read, file)))
+            examples.append(Example(f"{self.path}/{file}", label, partial(self.read, file)))
+        if not examples:
+            problem = f"{self.path} has no images in {folder}/<class>/. Put them there."
+            raise DataError(" ".join([problem, *self.passed_over()]))
         return examples, classes
 
+    def passed_over(self) -> list[str]:
+        folders, sentences = ("train", self._test_folder), []
+        paths = [parts for name in self.entries if (parts := name.split("/"))[0] in folders]
+        classes = {_nfc(parts[1]) for parts in paths if len(parts) > 2}
+        if self._is_tiny:  # its layout has text files, and a folder that is no class
+            paths = [parts for parts in paths if not parts[-1].endswith(".txt")]
+            classes -= {"images"}
+        for folder in folders:
+            full = set(map(_nfc, self._classes_of_files(folder).values()))
+            if empty := sorted(classes - full):
+                sentences.append(
+                    f"{self.path / folder} has no images for {len(empty):,} of {len(classes):,} "
+                    f"classes: {', '.join(empty)}. Add images, or remove those classes' folders."
+                )
+        if others := sorted("/".join(p) for p in paths if p[-1] and not is_image(p[-1])):
+            kinds = Counter(PurePosixPath(file).suffix.lower() or "no extension" for file in others)
+            sentences.append(
+                f"{self.path} has files of an unknown kind, which were not read: "
+                f"{', '.join(f'{count:,} ({kind})' for kind, count in kinds.most_common(10))}; "
+                f"{len(others):,} in all, such as {', '.join(others[:3])}. "
+                "If they are images, save them as PNG or JPEG."
+            )
+        return sentences
+
+    @cached_property
+    def _is_tiny(self) -> bool:
+        return self.name == "tiny_imagenet" or self.ANNOTATIONS in self.entries
+
+    @cached_property
+    def _images(self) -> list[str]:
+        return list(filter(is_image, self.names))
+
+    @cached_property
     def _test_folder(self) -> str:
-        present = {name.partition("/")[0] for name in self.names}
-        # Tiny ImageNet's own test images have no labels.
-        choices = ("val", "test") if self.name == "tiny_imagenet" else ("test", "val")
+        unlabelled = ("test/images/",) if self._is_tiny else ()  # Tiny ImageNet's own test images
+        present = {file.split("/")[0] for file in self._images if not file.startswith(unlabelled)}
+        choices = ("val", *self.TOP[1:]) if self.name == "tiny_imagenet" else self.TOP[1:]
         return next((folder for folder in choices if folder in present), choices[0])
 
     def _classes_of_files(self, folder: str) -> dict[str, str]:
-        tiny = self.name == "tiny_imagenet"
-        annotations: dict[str, str] = {}
-        classes = {}
-        for file in self.names:
+        annotated, classes = self._is_tiny and folder == "val", {}
+        for file in self._images:
             top, *below = file.split("/")
-            if top != folder or not is_image(file):
+            if top != folder:
                 continue
-            if tiny and below[0] == "images":
+            if self._is_tiny and below[0] == "images":
                 below = below[1:]
             if len(below) > 1:
                 classes[file] = below[0]
-                continue
-            if tiny and folder == "val":
-                annotations = annotations or self._annotations()
-            if below[0] not in annotations:
-                remedy = " or list it in val/val_annotations.txt" if annotations else ""
+            elif annotated and below[0] in self._annotations:
+                classes[file] = self._annotations[below[0]]
+            else:
+                remedy = f" or list it in {self.ANNOTATIONS}" if annotated else ""
                 raise DataError(
                     f"{self.path / file} has no class. Move it to {folder}/<class>/{remedy}."
                 )
-            classes[file] = annotations[below[0]]
-        if not classes:
-            raise DataError(f"{self.path} has no images in {folder}/<class>/. Put them there.")
         return classes
 
+    @cached_property
     def _annotations(self) -> dict[str, str]:
-        file = "val/val_annotations.txt"
-        with reading(self.path / file):
-            rows = [line.split() for line in self.read(file).decode("utf-8-sig").splitlines()]
-            return {row[0]: row[1] for row in rows if row}
+        with reading(self.path / self.ANNOTATIONS):
+            lines = self.read(self.ANNOTATIONS).decode("utf-8-sig").splitlines()
+            return {row[0]: row[1] for row in map(str.split, lines) if row}
 
 
 class Batches(Layout):
     """CIFAR's "python version": pickled batches; packed or not."""
+
+    TOP = ("batches.meta", *_BATCHES, "test_batch", "meta", "train", "test")
 
     def is_unpacked_here(self) -> bool:
         cifar10 = self.name == "cifar10"
@@ -116,7 +158,7 @@ class Batches(Layout):
     def examples(self, part: str) -> Listing:
         if self.name == "cifar10":
             meta, prefix = "batches.meta", ""
-            files = [f"data_batch_{i}" for i in range(1, 6)] if part == "train" else ["test_batch"]
+            files = _BATCHES if part == "train" else ["test_batch"]
         else:
             meta, prefix, files = "meta", "fine_", [part]
         with reading(self.path / meta):

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from flatsharp.data._readers.cache import remembered
-from flatsharp.data._readers.decode import Example
 from flatsharp.data._readers.layouts import in_label_order, is_image
 from flatsharp.data._readers.tree import DataError, Tree, reading
+from flatsharp.data._readers.viewer import Example
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.data.corruptions import CORRUPTIONS, SEVERITIES
 
@@ -37,11 +37,15 @@ class Official(Tree):
         """The corruptions present and a hash of their files, which must suit `classes`."""
         notes = remembered(f"survey {self.path}", self.stamp(), self._survey)
         # Labels count the sorted class names, so other names may have been numbered otherwise.
+        # Bare numbers are trusted only for CIFAR: Hugging Face's Tiny ImageNet has other ids.
         given, official = [name.lower() for name in classes], notes["classes"]
-        if official and given != official and not all(name.isdecimal() for name in given):
+        trusted = self.dataset != "tiny_imagenet" and all(name.isdecimal() for name in given)
+        if official and given != official and not trusted:
             raise DataError(
-                f"the labels of {self.path} may not match those of your {self.dataset}, as their "
-                f"classes are named differently. Run `flatsharp fetch {self.dataset}`."
+                f"the labels of {self.path} may not match those of your {self.dataset}, as "
+                f"{len(set(given) - set(official))} of its classes are named differently. Run "
+                f"`flatsharp fetch {self.dataset}` and name no folder, or move {self.path.name} "
+                "away to have corruptions regenerated."
             )
         return tuple(notes["names"]), notes["content"]
 

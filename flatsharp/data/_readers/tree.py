@@ -9,6 +9,13 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
+# What systems and file servers leave among people's files, in lower case.
+CLUTTER = {
+    *("__macosx", "icon\r", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin"),
+    *("system volume information", "lost+found", "__pycache__", "@eadir", "#recycle", "#snapshot"),
+    *("@recycle", "@recently-snapshot", "@__thumb"),
+}
+
 
 class DataError(ValueError):
     """A data file is missing, damaged or not what it should be."""
@@ -36,12 +43,14 @@ def stamp(files: Iterable[str | Path]) -> str:
             raise DataError(
                 f"cannot read {file}: {error.strerror}. Restore or remove it."
             ) from None
-        total.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        # A copy or an unpacked archive may keep the modification time, but never the change time.
+        facts = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        total.update(os.fsencode(f"{file}\0{facts}\0"))
     return total.hexdigest()
 
 
 class Tree(ExitStack):
-    """Files by relative name, less hidden ones. An archive opens on first use; close it after."""
+    """Files by relative name, less clutter. An archive opens on first use; close it after."""
 
     TOP: tuple[str, ...] = ()  # if given, all else at the top of a folder is passed over
 
@@ -51,43 +60,48 @@ class Tree(ExitStack):
 
     @cached_property
     def names(self) -> list[str]:
-        return sorted(self._files)
+        return sorted(name for name in self.entries if not name.endswith("/"))
 
     def read(self, name: str) -> bytes:
-        if name not in self._files:
+        if name not in self.entries:
             raise DataError(f"{self.path} has no {name}. Replace it with a whole copy.")
         with reading(self.path / name):
-            return self._files[name]()
+            return self.entries[name]()
 
     def stamp(self) -> str:
-        if self.path.is_dir():
-            return stamp(f"{self.path}/{name}" for name in self.names)
-        return stamp([self.path])
+        """Changes with the entries. It is empty for a folder without files."""
+        if not self.path.is_dir():
+            return stamp([self.path])
+        return stamp(f"{self.path}/{name}" for name in sorted(self.entries)) if self.names else ""
 
     @cached_property
-    def _files(self) -> dict[str, Callable[[], bytes]]:
+    def entries(self) -> dict[str, Callable[[], bytes]]:
+        """A way to read each file. Empty folders are listed too, and end in a slash."""
         if self.path.is_dir():
             with reading(self.path, "Check its permissions."):
                 return {name: partial(self._load, name) for name in _walk(self.path, self.TOP)}
         with reading(self.path, "It may be a broken download: delete it and get it again."):
             members = self._zip() if self.path.suffix.lower() == ".zip" else self._tar()
-            split = [(PurePosixPath(name).parts, read) for name, read in members]
-        split = [(parts, read) for parts, read in split if not any(map(_hidden, parts))]
+        entries = {
+            "/".join(parts) + "/" * name.endswith("/"): read
+            for name, read in members
+            if (parts := PurePosixPath(name).parts) and not any(map(_is_clutter, parts))
+        }
         # Archives wrap their content in one folder; without it they match their unpacked form.
-        wrapped = len({parts[0] for parts, _ in split}) == 1 and all(len(p) > 1 for p, _ in split)
-        return {"/".join(parts[wrapped:]): read for parts, read in split}
+        tops = {name[: name.find("/") + 1] for name in entries if not name.endswith("/")}
+        wrapper = tops.pop() if len(tops) == 1 else ""
+        return {name.removeprefix(wrapper): entries[name] for name in entries if name != wrapper}
 
     def _load(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
     def _zip(self) -> list[tuple[str, Callable[[], bytes]]]:
         archive = self.enter_context(zipfile.ZipFile(self.path))
-        files = [member for member in archive.infolist() if not member.is_dir()]
-        return [(member.filename, partial(archive.read, member)) for member in files]
+        return [(member.filename, partial(archive.read, member)) for member in archive.infolist()]
 
     def _tar(self) -> list[tuple[str, Callable[[], bytes]]]:
         archive = self.enter_context(tarfile.open(self.path))  # noqa: SIM115
-        files = [member for member in archive if member.isfile()]
+        members = [member for member in archive if member.isfile() or member.isdir()]
         while archive.fileobj.read(1 << 20):  # gzip checks its CRC only at the end of the stream
             pass
 
@@ -96,19 +110,21 @@ class Tree(ExitStack):
             assert file is not None
             return file.read()
 
-        return [(member.name, partial(read, member)) for member in files]
+        return [(member.name + "/" * member.isdir(), partial(read, member)) for member in members]
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in CLUTTER or name.endswith("Zone.Identifier")
 
 
 def _walk(folder: Path, only: tuple[str, ...] = (), above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The relative name of each visible file. Links are followed, but not round a loop."""
+    """The relative name of each file and empty folder. Links are followed, but not round a loop."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as entries:
-        wanted = [e for e in entries if (e.name in only if only else not _hidden(e.name))]
+        wanted = [e for e in entries if (e.name in only if only else not _is_clutter(e.name))]
+    if above and not wanted:
+        yield ""
     for entry in wanted:
         if entry.is_dir():
             below = _walk(folder / entry.name, above=(*above, real))
