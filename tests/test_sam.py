@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import doctest
 import io
@@ -5,12 +6,15 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import flatsharp.sam
 from flatsharp import SAM
 
+pytestmark = pytest.mark.filterwarnings("error")
 BASES = {
     "sgd": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, weight_decay=0.01),
     "fused": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, fused=True),
@@ -34,6 +38,31 @@ def problem():
     return model, backward_of(lambda: cross_entropy(model(x), y))
 
 
+def bowl(kind=lambda weights: torch.optim.SGD(weights, lr=0.1), rho=0.5, **options):
+    w = nn.Parameter(torch.tensor([3.0, 4.0]))
+    return w, SAM(kind([w]), rho=rho, **options), backward_of(lambda: w.square().sum() / 2)
+
+
+def by_closure(sam, closure, scaler=None):
+    sam.step(closure, scaler=scaler)
+
+
+def by_halves(sam, closure, scaler=None):
+    closure()
+    sam.first_step(zero_grad=True, scaler=scaler)
+    closure()
+    sam.second_step(zero_grad=True)
+
+
+def by_framework(sam, closure, scaler=None):
+    sam.backward(closure, scaler=scaler)
+    scaler.step(sam.base) if scaler else sam.base.step()
+    sam.base.zero_grad()
+
+
+routes = pytest.mark.parametrize("route", [by_closure, by_halves, by_framework])
+
+
 def assert_same_bits(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -48,7 +77,8 @@ def test_one_step_on_a_quadratic_with_one_norm_over_all_groups(split):
     a.grad = torch.tensor(100.0)  # stale, and to be cleared
     groups = [{"params": [a]}, {"params": [b]}] if split else [a, b]
     optimizer = SAM(torch.optim.SGD(groups, lr=0.1), rho=0.5)
-    assert optimizer.step(backward_of(lambda: (a**2 + b**2) / 2)).item() == 12.5
+    with pytest.warns(UserWarning, match="drops"):
+        assert optimizer.step(backward_of(lambda: (a**2 + b**2) / 2)).item() == 12.5
     assert (a.item(), b.item()) == pytest.approx((2.67, 3.56))
 
 
@@ -88,7 +118,6 @@ def test_radius_zero_is_the_base_optimiser(base):
     assert_same_bits(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("base", BASES)
 def test_resuming_gives_the_same_bits_under_a_scheduler_made_before_the_load(base):
     def run(steps, saved=None):
@@ -117,6 +146,7 @@ def test_continues_from_a_plain_optimisers_checkpoint():
     plain.step(closure)
     optimizer = SAM(BASES["adam"](model.parameters()))
     optimizer.load_state_dict(plain.state_dict())
+    optimizer.zero_grad()
     optimizer.step(closure)
     assert optimizer.state[model[0].weight]["step"] == 2
 
@@ -187,5 +217,312 @@ def test_bad_input_names_the_remedy():
         SAM(base, model=model.parameters())
     with pytest.raises(TypeError, match="closure"):
         SAM(base).step()
+    with pytest.raises(TypeError, match="closure"):
+        SAM(base).backward(None)
     with pytest.raises(ValueError, match="backward"):
         SAM(base).step(lambda: 0.0)
+    with pytest.raises(TypeError, match="True or False"):
+        SAM(base, adaptive="no")
+    with pytest.raises(ValueError, match="eta"):
+        SAM(base, eta=-1)
+    with pytest.raises(TypeError, match="GradScaler"):
+        SAM(base).step(lambda: 0.0, scaler=True)
+    with pytest.raises(ValueError, match="rho of parameter group 0"):
+        SAM(torch.optim.SGD([{"params": model.parameters(), "rho": -1}]))
+
+
+# The perturbation
+
+
+@routes
+def test_adaptive_on_the_quadratic(route):
+    w, sam, closure = bowl(adaptive=True, eta=0)
+    route(sam, closure)
+    assert w.tolist() == pytest.approx([2.62646, 3.42568], abs=5e-6)
+
+
+@routes
+@given(st.integers(0, 999), st.floats(0, 2), st.floats(0, 2), st.none() | st.floats(0, 1))
+def test_a_step_is_the_formula(route, seed, rho, own, eta):
+    draws = torch.randn(6, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    start, matrix = draws[0], draws[1:]
+    a, b = nn.Parameter(start[:2].clone()), nn.Parameter(start[2:].clone())
+    base = torch.optim.SGD([{"params": [a], "rho": own}, {"params": [b]}], lr=0.1)
+    sam = SAM(base, rho, **({} if eta is None else {"adaptive": True, "eta": eta}))
+    route(sam, backward_of(lambda: (matrix @ torch.cat([a, b])).sin().sum()))
+
+    size = 1 if eta is None else start.abs() + eta
+    slope = size * (matrix.T @ (matrix @ start).cos())
+    uphill = start + start.new_tensor([own] * 2 + [rho] * 3) * size * slope / slope.norm()
+    expected = start - 0.1 * matrix.T @ (matrix @ uphill).cos()
+    torch.testing.assert_close(torch.cat([a, b]), expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_adaptive_at_zero_weights_stays_finite(dtype):
+    w = nn.Parameter(torch.zeros(2, dtype=dtype))
+    SAM(torch.optim.SGD([w], lr=0.5), adaptive=True, eta=0).step(backward_of(w.sum))
+    assert w.tolist() == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("scale", [None, 1024.0])
+@routes
+def test_every_route_gives_the_bits_of_the_plain_formula(route, scale, base):
+    """These operations, in this order, made the stored runs."""
+    (model, closure), (twin, twin_closure) = problem(), problem()
+    sam, plain = SAM(BASES[base](model.parameters()), 0.3), BASES[base](twin.parameters())
+    scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
+    model.register_forward_hook(lambda _, x, y: y.register_hook(scaler.scale) and None)
+    for _ in range(3):
+        route(sam, closure, scaler)
+        scaler.update()
+        plain.zero_grad()
+        twin_closure()
+        before = [w.detach().clone() for w in twin.parameters()]
+        norm = torch.stack([w.grad.norm() for w in twin.parameters()]).norm()
+        for w in twin.parameters():
+            w.data += w.grad * (0.3 / norm)
+        plain.zero_grad()
+        twin_closure()
+        for w, value in zip(twin.parameters(), before, strict=True):
+            w.data.copy_(value)
+        plain.step()
+    assert_same_bits(model.state_dict(), twin.state_dict())
+
+
+# Radii
+
+
+def test_adadelta_keeps_its_own_rho():
+    w, sam, closure = bowl(torch.optim.Adadelta)
+    sam.step(closure)
+    assert (torch.tensor([3, 4]) - w).tolist() == pytest.approx([0.00316] * 2, abs=5e-6)
+    assert w.grad.tolist() == pytest.approx([3.3, 4.4])
+    sam.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    sam.load_state_dict(sam.state_dict())
+    assert [(group["rho"], group["sam_rho"]) for group in sam.param_groups] == [(0.9, 0.5)] * 2
+
+
+def test_a_radius_set_before_wrapping_is_kept_also_through_a_plain_checkpoint():
+    a, b = nn.Parameter(torch.tensor(3.0)), nn.Parameter(torch.tensor(4.0))
+    sam = SAM(torch.optim.SGD([{"params": [a], "rho": 0}, {"params": [b]}], lr=0.1), rho=0.5)
+    sam.load_state_dict(torch.optim.SGD([{"params": [a]}, {"params": [b]}], lr=0.1).state_dict())
+    sam.step(backward_of(lambda: (a**2 + b**2) / 2))
+    assert (a.item(), b.item()) == pytest.approx((2.7, 3.56))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [(torch.optim.SGD, "rho"), (torch.optim.SGD, "sam_rho"), (torch.optim.Adadelta, "sam_rho")],
+)
+def test_a_radius_can_be_changed_between_steps(kind, key):
+    w, sam, closure = bowl(kind)
+    sam.param_groups[0][key] = 5.0
+    sam.step(closure)
+    assert w.grad.tolist() == pytest.approx([6, 8])
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adadelta])
+def test_wrapping_again_takes_the_new_radius(kind):
+    w, sam, closure = bowl(kind)
+    SAM(sam.base, rho=5).step(closure)
+    assert w.grad.tolist() == pytest.approx([6, 8])
+
+
+def test_checkpoints_and_pickles_that_hold_only_rho():
+    w, sam, closure = bowl(rho=0.01)
+    saved = torch.optim.SGD([{"params": [w], "rho": 0.5}], lr=0.1).state_dict()
+    unpickled = SAM.__new__(SAM)
+    unpickled.__setstate__({"defaults": sam.defaults, "base": sam.base, "model": None})
+    unpickled.load_state_dict(saved)
+    unpickled.step(closure)
+    assert w.tolist() == pytest.approx([2.67, 3.56])
+
+
+def test_a_copy_stays_adaptive():
+    w, sam = copy.deepcopy(bowl(adaptive=True, eta=0)[:2])
+    sam.step(backward_of(lambda: w.square().sum() / 2))
+    assert w.tolist() == pytest.approx([2.62646, 3.42568], abs=5e-6)
+
+
+# Mixed precision and non-finite gradients
+
+
+@pytest.mark.parametrize("route", [by_closure, by_halves])
+def test_an_autocast_around_the_step(route):
+    layer, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    nn.init.ones_(layer.weight)
+    sam = SAM(torch.optim.SGD(layer.parameters(), lr=0.125), rho=0.5)
+    with torch.autocast("cpu", torch.bfloat16):
+        route(sam, backward_of(lambda: layer(x).float().square().sum() / 2))
+        assert layer.weight.item() == layer(x).item() == 0.8125
+
+
+def test_the_base_optimiser_steps_outside_an_outer_autocast():
+    _, sam, closure = bowl()
+    seen = []
+    sam.base.register_step_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    with torch.autocast("cpu", torch.bfloat16):
+        sam.step(closure)
+    assert seen == [False]
+
+
+@routes
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(
+    "factors", [(torch.inf, 1), (torch.nan, 1), (1, -torch.inf), (1, torch.nan)], ids=str
+)
+def test_a_non_finite_gradient_takes_no_step(route, base, scaled, factors):
+    w, sam, _ = bowl(BASES[base], adaptive=base == "adam")
+    scaler = torch.amp.GradScaler("cpu", 8.0, enabled=scaled)
+
+    def step(*factors):
+        left = list(factors)
+
+        def closure():
+            assert w.isfinite().all()
+            scaler.scale(w[0] ** 2 * left.pop(0) + w[1] ** 2).backward()
+
+        route(sam, closure, scaler)
+        scaler.update()
+
+    for count in (1, 2):  # before the optimiser has any state, and after
+        before = copy.deepcopy((w, sam.state_dict()["state"]))
+        with contextlib.nullcontext() if scaled else pytest.warns(RuntimeWarning, match="no step"):
+            step(*factors)
+        assert_same_bits((w, sam.state_dict()["state"]), before)
+        assert scaler.get_scale() == (8 / 2**count if scaled else 1)
+        step(1, 1)
+        assert (w < before[0]).all()
+        assert sam.skipped_steps == count
+
+
+def test_a_finite_gradient_whose_norm_overflows_still_steps():
+    w, sam, _ = bowl(lambda weights: torch.optim.SGD(weights, lr=1e-31))
+    sam.step(backward_of(lambda: w.square().sum() * 0.5e30))
+    assert w.tolist() == pytest.approx([2.67, 3.56])
+
+
+@pytest.mark.parametrize("whose", ["sam", "base"])
+def test_unscaling_in_order_to_clip_is_not_done_twice(whose):
+    w, sam, _ = bowl()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(w.square().sum() / 2).backward()
+    sam.first_step()
+    scaler.scale(w.square().sum() / 2).backward()
+    scaler.unscale_(sam if whose == "sam" else sam.base)
+    nn.utils.clip_grad_norm_(w, 1.0)
+    sam.second_step(scaler=scaler)
+    scaler.update()
+    assert w.tolist() == pytest.approx([2.94, 3.92])
+
+
+def test_schedulers_and_hooks_see_a_step_in_halves():
+    w, sam, closure = bowl()
+    scheduler, seen = torch.optim.lr_scheduler.ExponentialLR(sam, 0.5), []
+    sam.register_step_pre_hook(lambda *_: seen.extend(w.tolist()))
+    sam.register_step_post_hook(lambda *_: seen.extend(w.tolist()))
+    by_halves(sam, closure)
+    scheduler.step()
+    assert seen == pytest.approx([3, 4, 2.67, 3.56])
+
+
+# Each mistake is named, loses nothing, and its remedy gives the right step
+
+
+def assert_remedied(w, remedy):
+    assert w.tolist() == [3, 4]
+    remedy()
+    assert w.tolist() == pytest.approx([2.67, 3.56])
+
+
+@pytest.mark.parametrize("after_first_step", [False, True])
+def test_the_scalers_usual_line(after_first_step):
+    w, sam, _ = bowl()
+    scaler = torch.amp.GradScaler("cpu")
+
+    def closure():
+        scaler.scale(w.square().sum() / 2).backward()
+
+    closure()
+    if after_first_step:
+        sam.first_step()
+        closure()
+    with pytest.raises(TypeError, match=r"optimizer\.step\(closure, scaler=scaler\)"):
+        scaler.step(sam)
+    assert_remedied(w, lambda: (sam.step(closure, scaler=scaler), scaler.update()))
+
+
+@pytest.mark.parametrize("route", [by_closure, by_halves])
+def test_a_scaler_that_scales_nothing_or_is_not_updated(route):
+    w, sam, unscaled = bowl()
+    scaler = torch.amp.GradScaler("cpu")
+
+    def scaled():
+        scaler.scale(w.square().sum() / 2).backward()
+
+    with pytest.raises(ValueError, match=r"scaler\.scale\(loss\)\.backward"):
+        route(sam, unscaled, scaler)
+    assert_remedied(w, lambda: route(sam, scaled, scaler))
+    w.data = torch.tensor([3.0, 4.0])
+    with pytest.raises(ValueError, match=r"scaler\.update"):
+        route(sam, scaled, scaler)
+    assert_remedied(w, lambda: (scaler.update(), route(sam, scaled, scaler)))
+
+
+@routes
+def test_a_step_that_was_never_ended(route):
+    w, sam, closure = bowl()
+    closure()
+    sam.first_step()
+    with pytest.raises(ValueError, match="never ended"):
+        route(sam, closure)
+    assert_remedied(w, lambda: route(sam, closure))
+
+
+def test_an_unfinished_step_does_not_overwrite_a_checkpoint_loaded_since():
+    w, sam, closure = bowl()
+    w.data *= 7
+    closure()
+    sam.first_step()
+    with torch.no_grad():
+        w.copy_(torch.tensor([3.0, 4.0]))
+    with pytest.raises(ValueError, match="never ended"):
+        sam.step(closure)
+    assert_remedied(w, lambda: sam.step(closure))
+
+
+@pytest.mark.parametrize(
+    ("calls", "error", "message"),
+    [
+        ("first_step", ValueError, "before first_step"),
+        ("closure second_step", ValueError, "no step to end"),
+        ("closure first_step second_step", ValueError, "between first_step"),
+        ("closure first_step closure step", TypeError, "by second_step"),
+    ],
+)
+def test_halves_out_of_order(calls, error, message):
+    w, sam, closure = bowl()
+    with pytest.raises(error, match=message):
+        for call in calls.split():
+            getattr(sam, call, closure)()
+    assert_remedied(w, lambda: by_halves(sam, closure))
+
+
+def test_gradients_from_outside_the_closure_warn_and_no_others_do():
+    w, sam, closure = bowl()
+    for clear in (lambda: None, sam.zero_grad, lambda: sam.zero_grad(set_to_none=False)):
+        sam.step(closure)
+        clear()
+    sam.step(closure)
+    for clear in (lambda: None, sam.zero_grad):
+        clear()
+        closure()
+        with pytest.warns(UserWarning, match="inside the closure") as caught:
+            sam.step(closure)
+        assert caught[0].filename == __file__
+    w.data = torch.tensor([3.0, 4.0])
+    closure()
+    assert_remedied(w, lambda: (sam.zero_grad(), sam.step(closure)))
