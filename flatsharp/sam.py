@@ -157,7 +157,7 @@ class SAM(Optimizer):
         with self._own_gradients():
             if scaler is not None:  # what a refused scaler.step(self) has left there
                 scaler._per_optimizer_states.pop(id(self), None)
-            loss, finite = self._both_passes(closure, scaler)
+            loss, finite = self._both_passes(closure, scaler, maybe_scaled=False)
             self._update(finite, scaler)
         return loss
 
@@ -174,7 +174,7 @@ class SAM(Optimizer):
             )
         scaler = _enabled(scaler)
         with self._own_gradients():
-            loss, finite = self._both_passes(closure, None)
+            loss, finite = self._both_passes(closure, None, maybe_scaled=True)
             if not finite:
                 self._spoil_gradients(scaler)
                 self._skip(scaler)
@@ -187,7 +187,7 @@ class SAM(Optimizer):
         yourself before them.
         """
         self._refuse_unfinished_step()
-        self._ascend(_enabled(scaler))
+        self._ascend(_enabled(scaler), maybe_scaled=True)
         if zero_grad:
             self.base.zero_grad(set_to_none=True)
 
@@ -265,12 +265,12 @@ class SAM(Optimizer):
         self._progress.left = [(weakref.ref(g), g._version) for g in self._gradients()]
 
     def _both_passes(
-        self, closure: Callable[[], Any], scaler: GradScaler | None
+        self, closure: Callable[[], Any], scaler: GradScaler | None, maybe_scaled: bool
     ) -> tuple[Any, bool]:
         """The first pass's loss, and whether both gradients were finite."""
         loss = self._evaluate(closure)
         try:
-            finite = self._ascend(scaler)
+            finite = self._ascend(scaler, maybe_scaled)
             self._evaluate(closure)  # whatever `finite` is: other processes may be waiting in it
         finally:
             self.restore()
@@ -284,7 +284,7 @@ class SAM(Optimizer):
             return closure()
 
     @torch.no_grad()
-    def _ascend(self, scaler: GradScaler | None) -> bool:
+    def _ascend(self, scaler: GradScaler | None, maybe_scaled: bool) -> bool:
         """Save the weights and perturb them. Returns False, unperturbed, if g is not finite."""
         parts: dict[tuple[float, torch.device], list[Tensor]] = {}
         for group in self.param_groups:
@@ -299,7 +299,7 @@ class SAM(Optimizer):
             )
         self._unscale(scaler, "first")
         weights = [weight for part in parts.values() for weight in part]
-        ascent = _ascent(parts, self.eta if self.adaptive else None)
+        ascent = _ascent(parts, self.eta if self.adaptive else None, maybe_scaled)
         first = _First(_copies(weights + self._running_statistics()), ascent is not None, scaler)
         self._progress.first = first
         if ascent is not None:
@@ -412,19 +412,25 @@ def _enabled(scaler: GradScaler | None) -> GradScaler | None:
 
 
 def _ascent(
-    parts: dict[tuple[float, torch.device], list[Tensor]], eta: float | None
+    parts: dict[tuple[float, torch.device], list[Tensor]], eta: float | None, maybe_scaled: bool
 ) -> list[Tensor] | None:
-    """ρ·T²g/‖Tg‖ for the weights of each radius and device, with T = 1 where `eta` is None."""
+    """ρ·T²g/‖Tg‖ for the weights of each radius and device, with T = 1 where `eta` is None.
+
+    None if g is not finite. A finite g whose norm overflows gives zero, unless a loss scale may be
+    the cause: then it is shrunk first.
+    """
     slopes = [[_widened(weight.grad) for weight in part] for part in parts.values()]
     if eta is not None:
         sizes = [torch._foreach_abs([_widened(w) for w in part]) for part in parts.values()]
         for size in sizes:
             torch._foreach_add_(size, eta)
         slopes = [list(torch._foreach_mul(*pair)) for pair in zip(slopes, sizes, strict=True)]
-    if not _finite(norm := _norm(slopes)):  # perhaps only the squares overflow
-        slopes = [list(torch._foreach_mul(part, 2.0**-80)) for part in slopes]
-        if not _finite(norm := _norm(slopes)):
+    if not _finite(norm := _norm(slopes)):
+        if not all(_all_finite(part) for part in slopes):
             return None
+        if maybe_scaled:
+            slopes = [list(torch._foreach_mul(part, 2.0**-80)) for part in slopes]
+            norm = _norm(slopes)
     ascent: list[Tensor] = []
     for (rho, device), part in zip(parts, slopes, strict=True):
         ascent += torch._foreach_mul(part, torch.where(norm > 0, rho / norm, 0.0).to(device))

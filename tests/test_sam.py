@@ -399,9 +399,17 @@ def test_a_non_finite_gradient_takes_no_step(route, base, scaled, factors):
         assert sam.skipped_steps == count
 
 
-def test_a_finite_gradient_whose_norm_overflows_still_steps():
+def test_a_finite_gradient_whose_norm_overflows_steps_unperturbed_as_stored_runs_did():
     w, sam, _ = bowl(lambda weights: torch.optim.SGD(weights, lr=1e-31))
     sam.step(backward_of(lambda: w.square().sum() * 0.5e30))
+    assert w.tolist() == pytest.approx([2.7, 3.6])
+
+
+@routes
+def test_a_loss_scale_that_overflows_the_norm_changes_nothing(route):
+    w, sam, _ = bowl()
+    scaler = torch.amp.GradScaler("cpu", 2.0**100)
+    route(sam, backward_of(lambda: scaler.scale(w.square().sum() / 2)), scaler)
     assert w.tolist() == pytest.approx([2.67, 3.56])
 
 
