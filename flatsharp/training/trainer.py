@@ -141,6 +141,9 @@ class Trainer:
         self._outputs.clear()
         if spec.rho:
             loss: Any = self.optimiser.step(closure)
+            if self.optimiser.skipped_steps:  # diverge, as a plain optimiser would have
+                for weight in self.model.parameters():
+                    weight.detach().fill_(math.nan)
         else:  # not every optimiser calls its closure
             loss = closure()
             self.base.step()

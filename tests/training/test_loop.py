@@ -126,6 +126,18 @@ def test_divergence_is_an_outcome():
     assert train(TOY.replace(optimiser="sgd", learning_rate=1e6), CPU).outcome == "diverged"
 
 
+@pytest.mark.filterwarnings("ignore:SAM took no step")
+@pytest.mark.parametrize("rho", [0, 0.05])
+def test_one_non_finite_gradient_under_a_finite_loss_is_divergence(rho):
+    factors = [torch.nan]
+
+    def spoil(trainer):
+        weight = next(trainer.model.parameters())
+        weight.register_hook(lambda gradient: gradient * factors.pop() if factors else gradient)
+
+    assert train(TOY.replace(rho=rho), CPU, between_steps=spoil).outcome == "diverged"
+
+
 @given(st.integers(2, 500), st.integers(2, 600))
 def test_batches_hold_every_example_and_never_one_alone(examples, size):
     sizes = batch_sizes(examples, size)
