@@ -64,7 +64,7 @@ def number(value: float, digits: int = 3) -> str:
 
 def mean_and_error(mean: float, error: float) -> str:
     """`mean (error)`; the error has the mean's decimals unless that would round it away."""
-    shown = number(mean, 5 if 0.9995 <= mean < 1 else 3)  # an accuracy of 1 must mean 1
+    shown = number(mean, 5 if 0.9995 <= mean < 1 - 1e-9 else 3)  # an accuracy of 1 must mean 1
     if shown == MISSING or not math.isfinite(error):
         return shown
     decimals = len(shown.partition(".")[2])

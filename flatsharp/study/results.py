@@ -35,7 +35,8 @@ def results_frame(
         frame["relative_flatness_summed"] = frame.relative_flatness * frame.batches
     if "predictions" in columns:
         frame["disagreement"] = disagreement(specs, [row.get("predictions_detail") for row in rows])
-    return frame.drop(columns=[probe.column for probe in probes if probe.part.unit is None])
+    valueless = {probe.measure for probe in probes if probe.part.unit is None}
+    return frame.drop(columns=valueless, errors="ignore")
 
 
 def disagreement(specs: Sequence[RunSpec], predictions: Sequence[list[int] | None]) -> list[float]:
