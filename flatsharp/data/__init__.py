@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flatsharp.data._readers.decode import MAX_IMAGE_SIZE
-    from flatsharp.data._readers.download import fetch
+    from flatsharp.data._readers.download import data_file, fetch
     from flatsharp.data.catalogue import DATASETS, FETCHABLE, dataset_name
     from flatsharp.data.corrupted import CorruptionSet, corruption_set
-    from flatsharp.data.load import load_images
+    from flatsharp.data.load import images_stamp, load_images
     from flatsharp.data.split import ImageSet, Split
 
 __all__ = [
@@ -19,8 +19,10 @@ __all__ = [
     "ImageSet",
     "Split",
     "corruption_set",
+    "data_file",
     "dataset_name",
     "fetch",
+    "images_stamp",
     "load_images",
 ]
 _HOMES = {
@@ -30,7 +32,9 @@ _HOMES = {
     "CorruptionSet": "corrupted",
     "corruption_set": "corrupted",
     "MAX_IMAGE_SIZE": "_readers.decode",
+    "data_file": "_readers.download",
     "fetch": "_readers.download",
+    "images_stamp": "load",
     "load_images": "load",
     "ImageSet": "split",
     "Split": "split",
