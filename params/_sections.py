@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from flatsharp import register
+from flatsharp.study.profile import Dataset, Measures
 from flatsharp.study.schema import (
     BatchSize,
     Count,
@@ -15,6 +16,7 @@ from flatsharp.study.schema import (
     Seeds,
     Several,
     Share,
+    Width,
 )
 
 # The profile's `training` key, which all sections share, serves as this notebook's own.
@@ -75,3 +77,20 @@ class Curvature(Experiment):
 class Controls(Experiment):
     common_loss: Positive = 0.5
     pgd_radii: Several[Annotated[int, Field(ge=1, le=255)]] = (1, 2, 8)
+
+
+@register.section("minima", optional=True)
+class Minima(Experiment):
+    """The first data set's first model takes every arm, and the other pairs only `conditions`."""
+
+    datasets: dict[str, Dataset] = {}
+    measures: Measures = {}  # in place of the profile's: a subset would have another loss
+    rungs: Several[Positive] = (0.3, 0.1, 0.03, 0.01)
+    fitted: Share = 0.99  # the training accuracy of a minimum
+    push: Several[str] = ("flatter", "augment_flatter")
+    long_epochs: Count = 220
+    radii: Several[Positive] = (0.02, 0.1)
+    shares: Several[Annotated[float, Field(gt=0, le=1)]] = (0.4, 1)
+    learning_rates: Several[Positive] = (0.003, 0.01, 0.03)
+    batch_sizes: Several[BatchSize] = (32, 64, 128)
+    widths: Several[Width] = (8, 16)

@@ -69,3 +69,23 @@ controls:
   common_loss: 1.4  # augmented runs end near 1.0, and up to 1.2
 conventions:
   seeds: 0-1
+
+# Minima at equal loss. These settings were fixed before any run at these seeds.
+plugins: [../notebooks/parts/names.py]
+minima:
+  seeds: 10-19
+  datasets:
+    cifar10:
+      train_per_class: 200
+      image_size: 16
+      padding: 2
+      models:
+        # Over this short a run, 7e-3 shrinks the weights by 9%, as the paper's decay does over its own.
+        resnet18: {width: 16, epochs: 800, batch_size: 64, learning_rate: 0.003, weight_decay: 7e-3}
+    names:
+      models:
+        causal_transformer: {width: 64, epochs: 800, batch_size: 64, learning_rate: 0.02}
+  measures:
+    sam_sharpness: {draws: 32}
+    hessian_trace: {draws: 16}
+    adaptive_sharpness: {draws: 32}
