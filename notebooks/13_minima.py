@@ -88,7 +88,11 @@ frames = study.gather(
     *(
         (
             [
-                spec.replace(seed=seed, stop_at_loss=None if arm == "long" else rung)
+                spec.replace(
+                    seed=seed,
+                    stop_at_loss=None if arm == "long" else rung,
+                    loss_checks=settings.loss_checks,
+                )
                 for seed in study.seeds(settings)
             ],
             probes(arm, spec, rung),

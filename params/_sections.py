@@ -87,6 +87,7 @@ class Minima(Experiment):
     measures: Measures = {}  # in place of the profile's: a subset would have another loss
     rungs: Several[Positive] = (0.3, 0.1, 0.03, 0.01)
     fitted: Share = 0.99  # the training accuracy of a minimum
+    loss_checks: Count = 32  # in the epoch that crosses a rung; with 8, the scale fell under 0.9
     push: Several[str] = ("flatter", "augment_flatter")
     long_epochs: Count = 220
     radii: Several[Positive] = (0.02, 0.1)

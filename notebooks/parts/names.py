@@ -96,7 +96,7 @@ class Block(nn.Module):
         )
 
     def forward(self, letters: Tensor, present: Tensor) -> Tensor:
-        """`letters` has a row for each place that is `present`: padding is laid out only to attend."""
+        """`letters` has a row for each place that is `present`, and is padded only to attend."""
         padded = letters.new_zeros(*present.shape, 3 * letters.shape[1])
         padded = padded.index_put((present,), self.qkv(letters).to(padded))
         q, k, v = padded.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
