@@ -1,3 +1,23 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Minima at equal loss
+#
+# Under cross-entropy every measure of sharpness falls with the training loss, and regularised runs
+# keep more of it. Are they still sharper, and better, when the losses are equal (C14 to C18)? Does
+# making a minimum flatter make it more accurate (C19)? Does sharpness go with the generalisation
+# gap (C20), SAM's radius (C21) or random labels (C22)? In every measure, larger is sharper.
+#
+# Each network trains at a constant rate down a *ladder* of losses. At the first check at or under a
+# *rung* its weights are kept, and its logits are scaled down until the loss equals the rung, which
+# changes no prediction. A *minimum* is the last rung with the training set fitted.
+
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
 seeds = None  # such as "10,11"; None takes the profile's
@@ -7,6 +27,19 @@ out = None  # the output folder; None is paper/<profile>
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import NullFormatter
+
+from flatsharp.locations import WORDS
+from flatsharp.report import describe, label, plot_curves, summarise
+from flatsharp.report.claims import sam_pairs, with_controls
+from flatsharp.report.figures import SERIES_COLOURS, legend, measure_axis, panels
+from flatsharp.report.findings import Effect, granulated_kendall, in_words, judge, paired
+from flatsharp.report.names import CONDITION_STYLES, value_label
+from flatsharp.report.outputs import slug
+from flatsharp.report.tables import Table
+from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 from flatsharp.study.probes import Probe
 from flatsharp.training import RunSpec
@@ -17,6 +50,20 @@ if not settings.datasets:
     raise ValueError(f"the profile {study.profile.name} has no `minima.datasets`; see quick.yaml")
 study = study.changed(datasets=settings.datasets, measures=settings.measures)
 paper.subsets = {name: m.examples for name, m in settings.measures.items() if m.examples}
+
+# %% [markdown]
+# ## The runs
+#
+# | arm | what it trains |
+# |---|---|
+# | `conditions` | the six conditions, on every task |
+# | `push` | with relative flatness added to the loss (FAM; Adilova et al., 2023) |
+# | `long` | the baseline, for about as many epochs as augmentation needs |
+# | `radius` | SAM at other radii |
+# | `noise` | the baseline on partly or wholly random labels |
+# | `grid` | the baseline over rates, batch sizes and widths |
+#
+# All but the first are on the first task alone.
 
 # %%
 RUNGS = sorted(settings.rungs, reverse=True)
@@ -34,6 +81,13 @@ arms = {
         )
     ],
 }
+
+# %% [markdown]
+# The closed forms are taken at every rung, and the costly measures at the minimum. *Centred*
+# relative flatness takes the last layer's features about their mean: a constant added to them
+# changes no prediction, yet raises the plain form at will. An augmented run is also measured on one
+# *frozen* draw of its augmentation, since that is the loss it minimises. PGD is an attack on the
+# pixels; on the *margin* it cannot be fooled by large logits.
 
 # %% tags=["plan"]
 CLOSED = [
@@ -100,3 +154,295 @@ frames = study.gather(
         for arm, spec, rung in asked
     )
 )
+
+# %%
+runs = pd.concat(
+    [frame.assign(arm=arm, rung=rung) for (arm, _, rung), frame in zip(asked, frames, strict=True)],
+    ignore_index=True,
+)
+runs["reached"] = (runs.outcome == "finished") & ((runs.loss / runs.rung - 1).abs() <= 0.01)
+first = ["dataset", "model", "arm", "condition", "seed"]
+kept = [column for column in runs.columns.drop(first) if not column.endswith("_detail")]
+paper.csv("minima.csv", runs[first + kept])
+unscaled = [
+    *runs.columns[: runs.columns.get_loc("epochs_trained") + 1],
+    "train_accuracy",
+    "test_accuracy",
+]
+paper.runs(runs[unscaled].assign(loss=runs.loss_unscaled))
+
+# A run that is at no minimum keeps its row, for the counts, and loses its values.
+SHARP = [probe.column for probe in CLOSED[1:]]
+CURVED = [probe.column for probe in COSTLY]
+RELIABLE = ["test_accuracy", "ece", "corruption_accuracy", "disagreement"]
+ROBUST = ["boundary_crossings", "adversarial_accuracy_2", *(p.column for p in BLIND_TO_SCALE[3:])]
+last = runs[runs.rung == RUNGS[-1]]
+at_minimum = last.reached & (last.train_accuracy >= settings.fitted)
+minima = last.assign(outcome=np.where(at_minimum, "finished", "missed_target"))
+minima.loc[
+    ~at_minimum, [*SHARP, *CURVED, *RELIABLE, *ROBUST, "gradient_norm", "generalisation_gap"]
+] = np.nan
+
+
+def of(*names: str, pair: tuple[str, str] = study.profile.main) -> pd.DataFrame:
+    """The minima of some arms, on one task."""
+    return minima[minima.arm.isin(names) & (minima.dataset == pair[0]) & (minima.model == pair[1])]
+
+
+tasks = {pair: of("conditions", pair=pair) for pair in study.pairs()}
+six = tasks[study.profile.main]
+baseline = six[six.condition == "baseline"]
+
+# %% [markdown]
+# ## Did they get there?
+
+# %%
+scales = runs.logit_scale[runs.reached & (runs.arm != "long")]
+caption = (
+    f"The runs at a minimum: a loss of {RUNGS[-1]:g}, and a training accuracy of at least "
+    f"{settings.fitted:g}. One that is not drops its pair from every test. Over all rungs, the scale "
+    f"on the logits is at least 0.9 in {(scales >= 0.9).sum()} of {len(scales)} cases."
+)
+columns = ["epochs_trained", "loss_unscaled", "logit_scale", "train_accuracy"]
+paper.table("minima_reached", summarise(minima, ["dataset", "arm", "condition"], columns), caption)
+
+for pair in tasks:
+    own = of("conditions", "push", pair=pair)
+    caption = f"The loss and accuracy on each epoch's batches, as trained on. {describe(own)}."
+    paper.figure(slug("minima_curves", *pair), plot_curves(own), caption)
+
+# %% [markdown]
+# ## Down the ladder
+
+# %%
+ladder = runs[runs.reached & runs.arm.isin(["conditions", "push"])]
+figure, all_axes = panels(len(tasks) * len(SHARP), len(SHARP), sharex=True)
+for axes, (pair, measure) in zip(all_axes, product(tasks, SHARP), strict=True):
+    own = ladder[(ladder.dataset == pair[0]) & (ladder.model == pair[1])]
+    for condition, group in own.groupby("condition", sort=False):
+        colour, marker = CONDITION_STYLES[condition]
+        means = np.exp(np.log(group[measure]).groupby(group.rung).mean())
+        axes.plot(means, color=colour, marker=marker, markersize=3, label=label(condition))
+    axes.set(xscale="log", xlabel=label("loss"), title=value_label(pair[0]))
+    axes.set_xticks(RUNGS, [f"{rung:g}" for rung in RUNGS])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    measure_axis(axes, "y", measure, own[measure])
+legend(figure)
+caption = "Sharpness at each rung, as the geometric mean over seeds. Training runs right to left."
+paper.figure("minima_ladder", figure, caption)
+
+# %% [markdown]
+# ## At the minimum
+#
+# An *effect* pairs each seed's run with its control: the geometric mean of the ratios for sharpness
+# and complexity, and otherwise the mean difference. Its interval is Student's, at 95% jointly over
+# the conditions of one task.
+
+
+# %%
+def against_controls(frame: pd.DataFrame, measure: str) -> list[Effect]:
+    """Each condition's effect on a measure, if the task has that measure."""
+    defined = f"{measure}_left_out" not in frame or frame[f"{measure}_left_out"].isna().all()
+    return [paired(a, b, measure) for _, a, b in with_controls(frame) if defined]
+
+
+def effects_table(name: str, effects: pd.DataFrame, caption: str) -> None:
+    """A row for each measure, and a column for each condition."""
+    words = effects.assign(effect=[in_words(row) for _, row in effects.iterrows()])
+    wide = words.pivot(index="measure", columns="condition", values="effect")
+    shown = wide.loc[effects.measure.unique(), effects.condition.unique()].reset_index()
+    shown = shown.assign(measure=shown.measure.map(label)).rename_axis(columns=None)
+    data = effects.drop(columns=["claim", "expected", "finding", "planned"])
+    paper.table(name, Table(data, shown, left=1), f"{caption} × marks a ratio.")
+
+
+for pair in tasks:
+    own = of("conditions", "push", pair=pair)
+    for name, columns in {"sharpness": SHARP + CURVED, "reliability": RELIABLE + ROBUST}.items():
+        caption = f"{label(name)} at the minimum. {describe(own)}."
+        paper.table(slug("minima", name, *pair), summarise(own, "condition", columns), caption)
+
+if len(augmented := minima[minima.augment]):
+    columns = ["loss", *SHARP, *CURVED]
+    table = summarise(
+        long_form(augmented, columns, "on", {"frozen": ""}), ["dataset", "condition"], columns
+    )
+    paper.table(
+        "minima_frozen", table, "The augmented minima, on one frozen draw of their augmentation."
+    )
+
+# %%
+shown = [*SHARP, "hessian_trace", "adaptive_sharpness_worst", "test_accuracy"]
+effects = pd.concat(judge("", against_controls(task, m)) for task in tasks.values() for m in shown)
+conditions = list(effects.condition.unique())
+figure, all_axes = panels(len(shown), height=1.6, sharey=True)
+for axes, measure in zip(all_axes, shown, strict=True):
+    own = effects[effects.measure == measure]
+    for index, (dataset, rows) in enumerate(own.groupby("dataset", sort=False)):
+        place = rows.condition.map(conditions.index) + 0.25 * (index - (len(tasks) - 1) / 2)
+        colour, enough = SERIES_COLOURS[2 * index % 7], rows.seeds >= 5
+        axes.plot(rows.effect, place, "os^"[index % 3], color=colour, label=value_label(dataset))
+        axes.hlines(place[enough], rows.low[enough], rows.high[enough], colour)
+    for smallest, ratio in set(zip(own.smallest, own.unit == "ratio", strict=True)):
+        axes.axvspan(1 / smallest if ratio else -smallest, smallest, color="0.92", zorder=0)
+        axes.axvline(int(ratio), color="0.4", linewidth=0.6, zorder=1)
+        axes.set_xlabel(f"{label(measure)}, {'ratio' if ratio else 'difference'}")
+    axes.set_yticks(range(len(conditions)), map(label, conditions))
+    axes.set_ylim(len(conditions) - 0.5, -0.5)
+legend(figure)
+caption = (
+    "Each condition against its control at the minimum, with intervals from five seeds up. "
+    "Effects inside the grey band are too small to matter."
+)
+paper.figure("minima_effects", figure, caption)
+
+# %% [markdown]
+# ## The push on flatness
+#
+# A push counts only if it lowers relative flatness at least 1.5 times, centred or not. It may move
+# that one measure and no other, so the Hessian stands beside it.
+
+# %%
+pushes = [(a, b) for name, a, b in with_controls(of("conditions", "push")) if name in settings.push]
+columns = [*SHARP, "hessian_trace", "hessian_top_eigenvalue", "test_accuracy", "ece"]
+pushed = pd.concat(judge("", [paired(a, b, measure) for a, b in pushes]) for measure in columns)
+effects_table("minima_push", pushed, "Each push against its control.")
+lowered = pushed[pushed.measure.isin(SHARP[1:])].groupby("condition").effect
+counts = lowered.agg(lambda ratios: (ratios <= 1 / 1.5).all())
+
+figure, all_axes = panels(2, height=2.2, sharey=True)
+for axes, measure in zip(all_axes, SHARP[1:], strict=True):
+    for both in pushes:
+        for side in both:
+            colour, marker = CONDITION_STYLES[name := side.condition.iloc[0]]
+            axes.plot(side[measure], side.test_accuracy, marker, color=colour, label=label(name))
+        head, tail = (side.set_index("seed")[[measure, "test_accuracy"]].dropna() for side in both)
+        for seed in head.index.intersection(tail.index):
+            style = {"arrowstyle": "->", "color": "0.6", "linewidth": 0.6}
+            axes.annotate("", tuple(head.loc[seed]), tuple(tail.loc[seed]), arrowprops=style)
+    measure_axis(axes, "x", measure, of("conditions", "push")[measure])
+all_axes[0].set_ylabel(label("test_accuracy"))
+legend(figure)
+caption = "An arrow from each control to its flattened twin of the same seed. If flatness made a"
+paper.figure("minima_push", figure, f"{caption} network more accurate, the arrows would rise.")
+
+# %% [markdown]
+# ## Is it only the time spent training?
+
+# %%
+long = of("long")
+rivals = {"long against baseline": (long, baseline)}
+if len(augment := six[six.condition == "augment"]):
+    rivals["augment against long"] = (augment, long)
+columns = [*SHARP, "hessian_trace", "boundary_crossings", "test_accuracy"]
+timed = pd.concat(
+    judge("", [paired(*two, m, name) for name, two in rivals.items()]) for m in columns
+)
+caption = f"Long is the baseline after {settings.long_epochs} epochs, scaled to the last rung."
+effects_table("minima_long", timed, caption)
+
+# %% [markdown]
+# ## SAM's radius, random labels and the grid
+#
+# The grid's *granulated Kendall coefficient* (Jiang et al., 2020) is the rank correlation of a
+# measure with the generalisation gap among runs that differ in one setting alone.
+
+# %%
+radius = pd.concat([baseline, six[six.condition == "sam"], of("radius")]).sort_values("rho")
+radius = radius.drop_duplicates("run_id")
+columns = ["epochs_trained", *SHARP, "gradient_norm", "test_accuracy"]
+paper.table("minima_radius", summarise(radius, "rho", columns), "SAM's radius, at the minimum.")
+
+noise = pd.concat([baseline, of("noise")])
+on_true = ["loss_true_labels", "fisher_rao_true_labels"]
+caption = (
+    "Random labels, at the minimum; and the same networks on the true labels, where they are not."
+)
+paper.table("minima_noise", summarise(noise, "label_noise", columns + on_true), caption)
+
+GRID = ["learning_rate", "batch_size", "width"]
+table = summarise(of("grid"), GRID, [*columns, "generalisation_gap"])
+paper.table("minima_grid", table, "The baseline over a grid, at the minimum.")
+
+
+def by_level(frame: pd.DataFrame, setting: str) -> list[Effect]:
+    levels = frame[frame[setting] > 0].groupby(setting)
+    return [paired(a, baseline, "relative_flatness", f"{setting}={level:g}") for level, a in levels]
+
+
+def kendall(measure: str) -> Effect:
+    seeds = of("grid").groupby("seed")
+    values = [granulated_kendall(own, measure, "generalisation_gap", GRID) for _, own in seeds]
+    smallest, finite = WORDS["smallest"]["correlation"], [v for v in values if not np.isnan(v)]
+    return Effect(*study.profile.main, "grid", measure, "difference", smallest, finite)
+
+
+# %% [markdown]
+# ## What we found
+#
+# An effect is *absent* if its interval lies within the smallest that matters. Otherwise it *holds*
+# or is *reversed* if the interval excludes no effect, and is *undecided* if it does not. With under
+# five seeds it is only *descriptive*. These rules are older than the runs.
+
+
+# %%
+def on_each_task(measure: str) -> list[Effect]:
+    return [effect for task in tasks.values() for effect in against_controls(task, measure)]
+
+
+without_sam = [(a, b) for task in tasks.values() for _, a, b in sam_pairs(task, task)]
+accuracy = [paired(a, b, "test_accuracy") for a, b in pushes]
+CLAIMS = {
+    "C14": (
+        "SAM gives local robustness: a lower worst-case adaptive sharpness",
+        [paired(a, b, "adaptive_sharpness_worst") for a, b in without_sam],
+    ),
+    "C15": ("Regularised runs withstand PGD better", on_each_task("adversarial_accuracy_margin_2")),
+    "C16": ("Regularised minima hold more complex functions", on_each_task("boundary_crossings")),
+    "C17": (
+        "At minima of equal loss, regularised runs are sharper",
+        on_each_task("relative_flatness"),
+    ),
+    "C18": ("At minima of equal loss, they are more accurate", on_each_task("test_accuracy")),
+    "C19": (
+        "Making a minimum flatter makes it more accurate",
+        [replace(effect, testable=counts[effect.condition]) for effect in accuracy],
+    ),
+    "C20": (
+        "Sharper minima have a wider generalisation gap",
+        [kendall(m) for m in ("relative_flatness", "fisher_rao", "gradient_norm")],
+    ),
+    "C21": ("At equal loss, SAM's radius sharpens", by_level(radius, "rho")),
+    "C22": ("At equal loss, random labels sharpen", by_level(noise, "label_noise")),
+}
+findings = pd.concat(
+    judge(claim, cells, -1 if claim == "C14" else 1, planned=True)
+    for claim, (_, cells) in CLAIMS.items()
+)
+paper.findings(findings)
+
+VERBS = {
+    "holds": "It holds for",
+    "reversed": "It is reversed for",
+    "absent": "Any effect is too small to matter for",
+    "undecided": "It is undecided for",
+    "descriptive": "There is no test, only a description, for",
+}
+for claim, rows in findings.groupby("claim", sort=False):
+    by = "measure" if claim == "C20" else "condition"
+    what = "rank correlations with the gap" if claim == "C20" else label(rows.measure.iloc[0])
+    text = f"{claim}. {CLAIMS[claim][0]}. Judged by: {what}."
+    for dataset, own in rows.groupby("dataset", sort=False):
+        text += f" On {value_label(dataset)}:"
+        for finding in (finding for finding in VERBS if finding in set(own.finding)):
+            cells = [
+                f"{label(row[by])}, {in_words(row)}"
+                for _, row in own[own.finding == finding].iterrows()
+            ]
+            text += f" {VERBS[finding]} {'; '.join(cells)}."
+    if claim == "C19" and len(weak := counts.index[~counts]):
+        text += f" Relative flatness fell under 1.5 times for {', '.join(map(label, weak))}."
+    paper.text(f"finding_{claim}", text)
+
+# %%
+paper.save()

@@ -30,11 +30,17 @@ labels:
   generalisation_gap: Gap (points)
   relative_flatness_summed: Relative flatness (summed)
   relative_flatness_centred: Relative flatness (centred)
+  loss_unscaled: Loss before scaling
 patterns:
   adversarial_accuracy_(\d+): PGD at \1/255
   adversarial_accuracy_margin_(\d+): Margin PGD at \1/255
   sam_sharpness_at_(.+): ρ = \1
+  rho=(.+): ρ = \1
+  label_noise=(.+): a share of \1
 
 # The paper's three measures of sharpness; and each of reliability, with its better direction.
 sharpness: [fisher_rao, sam_sharpness, relative_flatness]
 reliability: {test_accuracy: 1, ece: -1, corruption_accuracy: 1, disagreement: -1}
+
+# The smallest effect that matters: a ratio of 1.25, two points, or 0.2 of a rank correlation.
+smallest: {ratio: 1.25, difference: 0.02, corruption_accuracy: 2, generalisation_gap: 2, correlation: 0.2}

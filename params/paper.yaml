@@ -56,6 +56,16 @@ decision_boundaries:
   seeds: 0-99
 controls:
   common_loss: 0.3
+minima:  # ours, not the paper's
+  seeds: 10-19
+  datasets:
+    cifar10:
+      require_full: true
+      models:
+        resnet18: {width: 64, epochs: 800, sam_batch_norm: first_pass}
+  learning_rates: [0.001, 0.003, 0.01]
+  batch_sizes: [128, 256, 512]
+  widths: [32, 64]
 
 slurm:
   gpus: 1

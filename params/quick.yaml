@@ -50,3 +50,25 @@ controls:
   common_loss: 0.2
 conventions:
   seeds: 0
+
+minima:
+  seeds: 10-14
+  datasets:
+    digits:
+      models:
+        resnet18: {width: 8, epochs: 400, batch_size: 100, learning_rate: 0.03}
+  loss_checks: 8
+  long_epochs: 60
+  radii: [0.02, 0.1]
+  learning_rates: [0.03, 0.1]
+  batch_sizes: [50, 100]
+  widths: [8]
+  measures:
+    sam_sharpness: {draws: 8}
+    hessian_top_eigenvalue: {tolerance: 0.05}
+    hessian_trace: {draws: 3}
+    adaptive_sharpness: {draws: 8}
+    adaptive_sharpness_worst: {steps: 4}
+    corruption_accuracy: {examples: 100}
+    adversarial_accuracy: {examples: 100, steps: 5}
+    boundary_crossings: {pairs: 64, points: 32}

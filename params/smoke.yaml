@@ -53,3 +53,29 @@ controls:
   common_loss: 2.25
 conventions:
   seeds: 0
+
+minima:
+  seeds: 0-1
+  datasets:
+    digits:
+      train_per_class: 2
+      test_per_class: 2
+      models:
+        mlp: {width: 16, epochs: 60, batch_size: 10, learning_rate: 0.1}
+  rungs: [2, 1.5]
+  fitted: 0.2
+  long_epochs: 20
+  radii: [0.02]
+  shares: [1]
+  learning_rates: [0.05, 0.1]
+  batch_sizes: [10]
+  widths: [16]
+  measures:
+    sam_sharpness: {draws: 2}
+    hessian_top_eigenvalue: {max_iterations: 2}
+    hessian_trace: {draws: 2}
+    adaptive_sharpness: {draws: 2}
+    adaptive_sharpness_worst: {steps: 1}
+    corruption_accuracy: {examples: 10}
+    adversarial_accuracy: {steps: 1}
+    boundary_crossings: {pairs: 8, points: 8}
