@@ -356,7 +356,7 @@ paper.table("minima_radius", summarise(radius, "rho", columns), "SAM's radius, a
 noise = pd.concat([baseline, of("noise")])
 on_true = ["loss_true_labels", "fisher_rao_true_labels"]
 caption = (
-    "Random labels, at the minimum; and the same networks on the true labels, where they are not."
+    "Random labels at the minimum, and on the true labels, where the network is at none."
 )
 paper.table("minima_noise", summarise(noise, "label_noise", columns + on_true), caption)
 
