@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - beautifulsoup4>=4.11
   - filelock>=3.13
   - ipykernel>=6.29
   - jinja2>=3.1

@@ -1,10 +1,45 @@
 """The wording of a wrong choice, and the checks of a number, that all errors share."""
 
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
+
+# Other tools' words, to which neither initials nor likeness lead.
+_SYNONYMS = {
+    "learning_rate": r"(base_?|init(ial)?_|max_)lr|eta|step_?size",
+    "weight_decay": r"l2(_reg)?",
+    "rho": r"radius|sam_rho",
+    "radii": r"rhos?|radius",
+    "criterion": r"loss(_fn)?",
+    "schedule": r"lr_sched.*",
+    "precision": r"amp|dtype",
+    "folder": r"(data_)?(path|root|dir)",
+    "minutes": r"(wall_?)?time",
+    "partition": r"queue",
+}
+
+
+def ambiguous(number: str) -> str:
+    """Ask what the point or comma in a number means."""
+    if "," not in number:
+        return f"is {number} written with a thousands point? Write a whole number without a point"
+    return (
+        f"is {number} written with a decimal comma or a thousands comma? Write a number as 0.05 "
+        "or 10000, and a list as [0, 5]"
+    )
+
+
+def spelt_out(given: object, choices: Iterable[str]) -> list[str]:
+    """The choices that `given` is, or is a usual name for, such as `lr`, `lrs` and `WD`."""
+
+    def usual(name: str) -> str:
+        initials = "".join(word[:1] for word in name.split("_")) if "_" in name else name
+        return f"{re.escape(name)}|{re.escape(initials)}s?|{_SYNONYMS.get(name, '(?!)')}"
+
+    return [name for name in choices if re.fullmatch(usual(name), str(given), re.IGNORECASE)]
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> str:
@@ -14,7 +49,7 @@ def unknown(kind: str, given: object, choices: Iterable[str]) -> str:
     "unknown model 'resnt18'; did you mean 'resnet18'? Choices: resnet18, vit"
     """
     names = list(choices)
-    nearest = get_close_matches(str(given).lower(), names, n=1, cutoff=0.4)
+    nearest = spelt_out(given, names) or get_close_matches(str(given).lower(), names, 1, 0.4)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
     return f"unknown {kind} {given!r}{hint} Choices: {', '.join(names)}"
 

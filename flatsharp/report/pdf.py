@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 from flatsharp.files import write_atomically
@@ -13,9 +14,11 @@ from flatsharp.report.names import label
 from flatsharp.report.saved import digest_of_results, manifests
 from flatsharp.report.text import latex
 
+CYRILLIC_PACKAGES = "texlive-lang-cyrillic cm-super-minimal"
 HOW_TO_GET_LATEX = (
     "the PDF needs LaTeX: install latexmk and TeX Live (on Debian: apt-get install latexmk "
-    "texlive-latex-recommended texlive-fonts-recommended lmodern)"
+    "texlive-latex-recommended texlive-fonts-recommended lmodern; for Cyrillic, also "
+    f"{CYRILLIC_PACKAGES})"
 )
 
 
@@ -52,6 +55,7 @@ def build_pdf(folder: Path) -> Path:
                 if place not in (*placed, heading):
                     results.write(f"\\section{{{latex(label(heading := place))}}}\n")
                 results.writelines(f"\\input{{{path}}}\n" for path in paths)
+        _list_letters(scratch)
         command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
         done = subprocess.run(
             [*command, "-halt-on-error", "paper.tex"],
@@ -70,4 +74,18 @@ def build_pdf(folder: Path) -> Path:
             raise ValueError(f"the PDF did not build ({cause}); see {log}")
         log.unlink(missing_ok=True)
         write_atomically(folder / "paper.pdf", (scratch / "paper.pdf").read_bytes())
+    if codes := sorted(set(re.findall(rb"No letter U\+(\w+)", done.stdout))):
+        letters = "".join(chr(int(code, 16)) for code in codes)
+        warnings.warn(
+            f"LaTeX has no letter for {letters}, so the PDF shows their code points. Use other "
+            f"letters, or for Cyrillic, on Debian: apt-get install {CYRILLIC_PACKAGES}",
+            stacklevel=2,
+        )
     return folder / "paper.pdf"
+
+
+def _list_letters(scratch: Path) -> None:
+    """Tell the manuscript which characters beyond ASCII it must be ready for."""
+    used = {c for path in scratch.rglob("*.tex") for c in path.read_text("utf-8", "replace")}
+    lines = [f"\\needletter{{{c}}}{{{ord(c):04X}}}\n" for c in sorted(used) if not c.isascii()]
+    (scratch / "letters.tex").write_text("".join(lines), "utf-8")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from pathlib import Path
 
 import pandas as pd
@@ -23,12 +24,17 @@ _LATEX = {
     "−": "$-$",
     "×": r"$\times$",
     "±": r"$\pm$",
-    "ρ": r"$\rho$",
-    "σ": r"$\sigma$",
-    "α": r"$\alpha$",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
+    **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)),
 }
+_MATHS = re.findall(
+    r"(\S)(\w+)",
+    "αalpha βbeta γgamma δdelta εvarepsilon ϵepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu "
+    "νnu ξxi πpi ρrho σsigma ςvarsigma τtau υupsilon φvarphi χchi ψpsi ωomega ΓGamma ΔDelta "
+    "ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega ≤leq ≥geq ≈approx ≠neq ∞infty ℓell",
+)
+_LATEX |= {sign: f"$\\{name}$" for sign, name in _MATHS}
 _FORMULA_START = r"(?='*[=+\-@\t\r])"
 # pandas reads floats exactly by default from 3.1, and deprecates asking for it.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
@@ -37,17 +43,18 @@ _TEXT_COLUMNS = ("run_id", "dataset", "group")
 
 
 def latex(text: object) -> str:
-    """`text` as LaTeX that prints it. What pdflatex has no letter for prints as its code point."""
+    """`text` as LaTeX that prints it; the manuscript prints a letter that it lacks as U+6570."""
 
     def one(character: str) -> str:
         if character in _LATEX:
             return _LATEX[character]
         if character.isspace():
             return " "
-        known = " " < character <= "~" or "À" <= character <= "ÿ"
-        return character if known else f"(U+{ord(character):04X})"
+        return character if character.isprintable() else f"(U+{ord(character):04X})"
 
-    return "".join(map(one, re.sub(r"-(?=-)", "-\0", str(text)))).replace("(U+0000)", "{}")
+    apart = re.sub(r"([-,])(?=\1)", "\\1\0", unicodedata.normalize("NFC", str(text)))  # no ligature
+    escaped = "".join(map(one, apart)).replace("(U+0000)", "{}")
+    return re.sub("[\u0400-\u04ff]+", r"\\cyrillic{\g<0>}", escaped)
 
 
 def number(value: float, digits: int = 3) -> str:

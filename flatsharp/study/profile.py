@@ -33,6 +33,7 @@ from flatsharp.study.schema import (
     Seeds,
     Several,
     Share,
+    Weights,
     Width,
     Word,
     listed,
@@ -95,7 +96,7 @@ class Condition(Section):
 
 class Network(Recipe):
     width: Width | None = None  # None: the model's own
-    pretrained: str | None = None
+    pretrained: Weights = None
     train_per_class: Count | None = None  # None: the data set's
 
 

@@ -1,22 +1,24 @@
 """Read a profile from YAML as people save it, through its chain of `extends`."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4 import UnicodeDammit
 from pydantic import ValidationError, create_model
 
 from flatsharp import register
 from flatsharp._plugins import load_plugins
 from flatsharp.data import DATASETS, dataset_name
-from flatsharp.errors import unknown
+from flatsharp.errors import ambiguous, unknown
 from flatsharp.locations import SHIPPED, SHIPPED_PLUGINS, working_folder
 from flatsharp.study.profile import Profile
-from flatsharp.study.schema import Experiment, KeyedError, listed, model_name
+from flatsharp.study.schema import Doubtful, Experiment, KeyedError, listed, model_name
+from flatsharp.study.seeds import COMMA_IN_NUMBER
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # after aliases are expanded
@@ -24,6 +26,7 @@ MAX_DEPTH = 16
 
 Keys = tuple[str | int, ...]
 _SPELLINGS: dict[object, Callable[[str], str]] = {"datasets": dataset_name, "models": model_name}
+_PAIR = re.compile(r"(?<!\S)[0-9]+,[0-9]+([eE][+-]?[0-9]+)?(?!\S)")
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -108,13 +111,16 @@ def _read(path: Path) -> dict[str, Any]:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a profile")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " "))
+    text = "\n".join(map(_without_tabs, lines))
     try:
-        root = yaml.compose(_decode(content).replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError):
+    except (yaml.YAMLError, RecursionError):
         raise ValueError(f"{path} is not a YAML text file") from None
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} holds no `key: value` lines; begin with `extends: quick`")
@@ -123,13 +129,10 @@ def _read(path: Path) -> dict[str, Any]:
     return layer
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
+def _without_tabs(line: str) -> str:
+    """YAML allows tabs at a line's end, before a comment and after punctuation; PyYAML does not."""
+    between = r"(?<=[:,\[{-])[ \t]++|(?<![ \t])[ \t]++(?=[#\]}])"
+    return re.sub(between, lambda gap: gap[0].replace("\t", " "), line.rstrip(" \t"))
 
 
 def _plain(root: yaml.Node, path: Path) -> Any:
@@ -144,8 +147,21 @@ def _plain(root: yaml.Node, path: Path) -> Any:
             raise ValueError(f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep")
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value.strip()
+        place = f"{path}, line {node.start_mark.line + 1}: {'.'.join(keys)}"
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, (*keys, "")) for item in node.value]
+            items = [convert(item, (*keys, "")) for item in node.value]
+            written = _as_written(node.value)
+            if number := COMMA_IN_NUMBER.search(written):
+                raise ValueError(f"{place}: {ambiguous(number[0])}")
+            if pair := _PAIR.search(written):
+                items = Doubtful(items)
+                items.where, items.number = place, pair[0]
+            return items
+        for (name, left), (right, rest) in pairwise(node.value):  # `{rho: 0,05}` has a key `05`
+            if rest.value == "" and re.fullmatch(
+                r"[0-9.-]+,[0-9]\S*", n := _as_written([left, right])
+            ):
+                raise ValueError(f"{place}{'.' * bool(keys)}{name.value}: {ambiguous(n)}")
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
             spell = _SPELLINGS.get(keys[-1] if keys else None, str)
@@ -169,6 +185,16 @@ def _plain(root: yaml.Node, path: Path) -> Any:
         return convert(root, ())
     except RecursionError:
         raise ValueError(f"{path} has an alias that holds itself") from None
+
+
+def _as_written(nodes: list[yaml.Node]) -> str:
+    """The bare values, with a comma between those that only a comma parts, and else a space."""
+    text, end = "", None
+    for node in nodes:
+        bare = isinstance(node, yaml.ScalarNode) and not node.style
+        text += ("," if node.start_mark.index - 1 == end else " ") + (node.value if bare else "?")
+        end = node.end_mark.index
+    return text.strip()
 
 
 def _anchor_paths(section: dict[str, Any], folder: Path) -> None:
@@ -204,6 +230,8 @@ def _explain(error: Any, layers: dict[Path, dict[str, Any]]) -> str:
         problem = str(cause)
     elif error["type"] == "literal_error":
         problem = unknown("value", error["input"], error["ctx"]["expected"].split("'")[1::2])
+    elif error["type"].endswith("_parsing") and re.search(r"[0-9],[0-9]", str(error["input"])):
+        problem = ambiguous(error["input"])
     elif error["type"] == "missing":
         problem = "this key is required"
     elif error["type"] in ("model_type", "dict_type"):

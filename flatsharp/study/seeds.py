@@ -6,9 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral
 
+from flatsharp.errors import ambiguous
+
 MAX_SEEDS = 10_000
 MAX_SEED = 2**32 - 1
 _PART = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
+# No list of numbers looks like `0,05` or `1,000`, though one may look like `00,01`.
+COMMA_IN_NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]*),0[0-9]+")
 
 
 def parse_seeds(value: object) -> tuple[int, ...]:
@@ -23,6 +27,8 @@ def parse_seeds(value: object) -> tuple[int, ...]:
     wrong = f"cannot read {value!r} as seeds; write them as 3, 0,1 or 0-9 (0 to {MAX_SEED})"
     if not all(isinstance(part, Integral | str) for part in parts):
         raise ValueError(wrong)
+    if number := COMMA_IN_NUMBER.search(" ".join(map(str, parts))):
+        raise ValueError(f"cannot read {value!r} as seeds: {ambiguous(number[0])}")
     text = re.sub(r"\s+[-–]\s+|–", "-", ",".join(str(part).strip("[]() ") for part in parts))
     seeds: list[int] = []
     for word in re.findall(r"[^\s,]+", text):

@@ -1,0 +1,218 @@
+"""Profiles as people type and save them."""
+
+import warnings
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flatsharp import register
+from flatsharp.study.profile_files import load_profile
+from flatsharp.study.seeds import parse_seeds
+
+PARTS = """\
+from flatsharp import register
+from flatsharp.study.schema import Experiment
+
+@register.criterion("lissé")
+def smoothed(model, inputs, targets, share=0.1, every=1, weights=(1.0,), **others): ...
+
+@register.measure("marge_é")
+def margin(model, batches, draws=10, scale=1.0): ...
+
+@register.section("étude")
+class Own(Experiment):
+    steps: int = 1
+    sizes: list[int] = []
+"""
+EXTENDED = """\
+extends: quick
+description: >-
+  {label},
+  twice
+plugins: [{name}.py]
+notebooks:
+  - 20_{name}.py
+also_measure: [marge_é]
+conditions:
+  lissé:
+    label: {label}
+    set: {{criterion: lissé, criterion_options: {{share: 5e-2}}}}
+training: {{conditions: [baseline, lissé]}}
+"""
+OPTIONS = "conditions: {own: {set: {criterion: lissé, criterion_options: {%s}}}}"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("Łódź").resolve()
+    for name in ("pièces", "части"):
+        (folder / f"{name}.py").write_text(PARTS, "utf-8")
+        (folder / f"20_{name}.py").touch()
+    yield folder
+    for table in register.TABLES:
+        table.parts = {
+            k: p for k, p in table.parts.items() if not p.file or p.file.parent != folder
+        }
+
+
+def read(folder, content):
+    (folder / "mine.yaml").write_bytes(content)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return load_profile(folder / "mine.yaml")
+
+
+@pytest.fixture
+def load(folder):
+    return lambda lines: read(folder, f"extends: quick\nplugins: pièces.py\n{lines}\n".encode())
+
+
+UNICODE = [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be"))]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\t\r\n"])
+@pytest.mark.parametrize(
+    ("encoding", "mark", "name", "label"),
+    [
+        *((*form, "части", "Łódź Сглаживание") for form in UNICODE),
+        ("cp1252", "", "pièces", "Lissé – 5 € “œ”"),
+    ],
+)
+def test_the_extending_keys_read_alike_however_saved(folder, encoding, mark, name, label, end):
+    text = EXTENDED.format(name=name, label=label)
+    profile = read(folder, (mark + text.replace("\n", end)).encode(encoding))
+    assert profile == read(folder, text.encode())
+    assert profile.plugins == (str(folder / f"{name}.py"),)
+    assert profile.notebooks == (str(folder / f"20_{name}.py"),)
+    assert (profile.description, profile.also_measure) == (f"{label}, twice", ("marge_é",))
+    assert profile.conditions["lissé"].label == label
+    changes = profile.conditions["lissé"].changes(profile.training)
+    assert (changes["criterion"], changes["criterion_options"]) == ("lissé", {"share": 0.05})
+
+
+@given(
+    st.sampled_from([c for c in bytes(range(128, 256)).decode("cp1252", "ignore") if c.isalpha()]),
+    st.sampled_from([*UNICODE, *[("cp1252", "")] * 4]),
+)
+def test_one_accented_letter_in_a_short_file(folder, letter, form):
+    text = f"{form[1]}extends: smoke\nname: caf{letter}"
+    assert read(folder, text.encode(form[0])).name == f"caf{letter}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("training: {epochs: 1e+03}", "training: {epochs: 1000}"),
+        ("training: {epochs: 1.500E+03}", "training: {epochs: 1500}"),
+        ("training: {epochs: 10.0, rho: 1.000}", "training: {epochs: 10, rho: 1}"),
+        ("controls: {pgd_radii: [1e+01, 2e1]}", "controls: {pgd_radii: [10, 20]}"),
+        ("étude: {steps: 1e+03, sizes: [1e+02]}", "étude: {steps: 1000, sizes: [100]}"),
+        ("measures: {marge_é: {draws: 1e+03}}", "measures: {marge_é: {draws: 1000}}"),
+        ("measures: {landscape: {extent: 1.000}}", "measures: {landscape: {extent: 1}}"),
+        ("random_labels: {epochs: none}", "random_labels: {epochs: null}"),
+        ("seeds: [00,01,10]", "seeds: [0, 1, 10]"),
+        ("seeds: [0,1]", "seeds: [0, 1]"),
+        ("seeds: 100,200", "seeds: [100, 200]"),
+        ("rho_sweep: {radii: [0,0.05,1]}", "rho_sweep: {radii: [0, 0.05, 1]}"),
+        ("rho_sweep: {radii: [0,1,2]}", "rho_sweep: {radii: [0, 1, 2]}"),
+        ("controls: {pgd_radii: [1,128]}", "controls: {pgd_radii: [1, 128]}"),
+        ("training:\t\n  epochs:\t3\t# three\n\t\n\t# end", "training: {epochs: 3}"),
+        ("seeds: [\t0,\t1\t]\t \t", "seeds: [0, 1]"),
+    ],
+)
+def test_other_ways_to_write_the_same(load, typed, plain):
+    assert load(typed).model_dump() == load(plain).model_dump()
+
+
+def test_options_are_numbers_at_any_depth(load):
+    profile = load(OPTIONS % "share: 5e-4, every: 1e+03, weights: [2.500], by: {a: 5e-4}")
+    options = profile.conditions["own"].changes(profile.training)["criterion_options"]
+    assert options == {"share": 0.0005, "every": 1000, "weights": [2.5], "by": {"a": 0.0005}}
+
+
+def test_text_stays_text(load):
+    profile = load('description: 10.000 or 0,05\ncaveat: "a\tb"\nslurm: {qos: none, account: 1e3}')
+    assert (profile.description, profile.caveat) == ("10.000 or 0,05", "a\tb")
+    assert (profile.slurm.qos, profile.slurm.account) == ("none", "1e3")
+
+
+@pytest.mark.parametrize("word", ["no", "No", "false", "off", "None", "null"])
+def test_pretrained_no_undoes_an_inherited_one(folder, word):
+    text = "extends: paper\ndatasets: {tiny_imagenet: {models: {vgg19: {pretrained: %s}}}}"
+    models = read(folder, (text % word).encode()).datasets["tiny_imagenet"].models
+    assert (models["vgg19"].pretrained, models["resnet18"].pretrained) == (None, "imagenet")
+
+
+@pytest.mark.parametrize(
+    ("lines", "key", "number"),
+    [
+        ("training: {epochs: 10.000}", "training.epochs", "10.000"),
+        ("training: {epochs: 10,000}", "training.epochs", "10,000"),
+        ("training:\n  epochs: 10,000", "training.epochs", "10,000"),
+        ("training:\n  rho: 0,05", "training.rho", "0,05"),
+        ("training: {rho: 0,5, epochs: 1}", "training.rho", "0,5"),
+        ("training: {weight_decay: 2,5e-4}", "training.weight_decay", "2,5e-4"),
+        ("toy_objectives: {max_epochs: 1.000.000}", "max_epochs", "1.000.000"),
+        ("datasets: {digits: {models: {vit: {width: 1.024}}}}", "vit.width", "1.024"),
+        ("hyperparameter_grid: {batch_sizes: [64, 2.000]}", "batch_sizes", "2.000"),
+        ("hyperparameter_grid: {batch_sizes: [1,024]}", "batch_sizes", "1,024"),
+        ("rho_sweep: {radii: [0,05]}", "rho_sweep.radii", "0,05"),
+        ("rho_sweep: {radii: [0.1,0,05]}", "rho_sweep.radii", "0,05"),
+        ("rho_sweep: {radii: [0,1, 0,2]}", "rho_sweep.radii", "0,1"),
+        ("rho_sweep:\n  radii:\n  - 0,05", "rho_sweep.radii", "0,05"),
+        ("random_labels: {shares: [0,5]}", "shares", "0,5"),
+        ("étude: {steps: 10.000}", "étude.steps", "10.000"),
+        ("measures: {sam_sharpness: {draws: 10.000}}", "sam_sharpness", "10.000"),
+        ("measures: {sam_sharpness: {examples: 5.000}}", "examples", "5.000"),
+        ("measures: {sam_sharpness: {rho: 0,05}}", "sam_sharpness.rho", "0,05"),
+        ("measures:\n  sam_sharpness:\n    rho: 0,05", "sam_sharpness", "0,05"),
+        (OPTIONS % "every: 10.000", "conditions.own", "10.000"),
+        (OPTIONS % "share: 0,1", "criterion_options.share", "0,1"),
+        (OPTIONS % "other: '0,05'", "conditions.own", "0,05"),
+        (OPTIONS % "weights: [0,05]", "criterion_options.weights", "0,05"),
+        ("seeds: 1,000", "seeds", "1,000"),
+        ("seeds: [1-1,000]", "seeds", "1,000"),
+        ("seeds: 1.000", "seeds", "1.000"),
+        ("training: {seeds: 0,1}", "training.seeds", "0,1"),
+    ],
+)
+def test_a_point_or_comma_with_two_readings_is_refused(load, lines, key, number):
+    with pytest.raises(ValueError, match=rf"mine.yaml.*{key}: .*is {number} written with a"):
+        load(lines)
+
+
+def test_seeds_on_the_command_line_too():
+    with pytest.raises(ValueError, match="thousands comma"):
+        parse_seeds("1,000")
+
+
+def test_a_valid_list_that_may_be_one_number_loads_with_a_warning(folder):
+    (folder / "mine.yaml").write_text("extends: quick\nrho_sweep: {radii: [0,2]}")
+    with pytest.warns(UserWarning, match=r"line 2: rho_sweep.radii is read as \[0.0, 2.0\]"):
+        assert load_profile(folder / "mine.yaml").rho_sweep.radii == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("lines", "meant"),
+    [
+        ("training: {lr: 1}", "'learning_rate'"),
+        ("training: {base_lr: 1}", "'learning_rate'"),
+        ("training: {WD: 1}", "'weight_decay'"),
+        ("training: {bs: 1}", "'batch_size'"),
+        ("training: {batch: 1}", "'batch_size'"),
+        ("training: {n_epochs: 1}", "'epochs'"),
+        ("training: {opt: adam}", "'optimiser'"),
+        ("training: {mom: 0}", "'momentum'"),
+        ("training: {lr_scheduler: cosine}", "'schedule'"),
+        ("hyperparameter_grid: {lr: 1}", "'learning_rates'"),
+        ("rho_sweep: {rho: 1}", "'radii'"),
+        ("slurm: {time: 1}", "'minutes'"),
+        ("slurm: {mem: 1}", "'memory_gb'"),
+        ("lr: 1", "'learning_rate', under 'training'"),
+        ("epochs: 1", "'epochs', under 'training'"),
+        ("conditions: {own: {lr: 1}}", "'learning_rate', under 'set'"),
+    ],
+)
+def test_a_short_name_leads_to_the_key(load, lines, meant):
+    with pytest.raises(ValueError, match=f"did you mean {meant}"):
+        load(lines)
