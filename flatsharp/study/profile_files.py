@@ -6,6 +6,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import yaml
 from bs4 import UnicodeDammit
@@ -26,6 +27,7 @@ MAX_DEPTH = 16
 
 Keys = tuple[str | int, ...]
 _SPELLINGS: dict[object, Callable[[str], str]] = {"datasets": dataset_name, "models": model_name}
+_ON_DISK = ("extends", "name", "folder", "pretrained")
 _PAIR = re.compile(r"(?<!\S)[0-9]+,[0-9]+([eE][+-]?[0-9]+)?(?!\S)")
 
 
@@ -50,9 +52,7 @@ def load_profile(name_or_file: str | Path) -> Profile:
     for file, layer in reversed(layers.items()):
         for key in layer.keys() & {"plugins", "notebooks"}:  # these add to the inherited lists
             if (names := layer[key]) is not None:
-                paths = [
-                    str((file.parent / Path(str(n)).expanduser()).resolve()) for n in listed(names)
-                ]
+                paths = [_code_file(str(name), file.parent) for name in listed(names)]
                 layer[key] = list(dict.fromkeys([*merged.get(key, ()), *paths]))
         merged = _merge(merged, layer)
         if file != next(iter(layers)):  # what a profile says of itself is not true of a changed one
@@ -81,7 +81,7 @@ def notebooks(own: Iterable[str] = ()) -> dict[str, Path]:
             raise ValueError(
                 f"{path}: this notebook is missing; correct `notebooks` in the profile"
             )
-    return {re.sub(r"^\d+_", "", path.stem): path for path in paths}
+    return {re.sub(r"^\d+_", "", normalize("NFC", path.stem)): path for path in paths}
 
 
 @cache
@@ -106,9 +106,14 @@ def _locate(text: str, *folders: Path) -> Path:
     raise ValueError(f"{unknown('profile', text, shipped)}, or the path of a YAML file")
 
 
+def _code_file(name: str, folder: Path) -> str:
+    forms = [folder / Path(normalize(form, name)).expanduser() for form in ("NFC", "NFD")]
+    return str(next(filter(Path.exists, forms), forms[0]).resolve())
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        content = file.read(MAX_BYTES + 1) or b"\n"  # UnicodeDammit complains of no bytes
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a profile")
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
@@ -146,7 +151,10 @@ def _plain(root: yaml.Node, path: Path) -> Any:
         if count > MAX_VALUES or len(keys) > MAX_DEPTH:
             raise ValueError(f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value.strip()
+            text = node.value.strip()
+            if keys[-2:] != ("datasets", "") and keys[-1] not in _ON_DISK:
+                text = normalize("NFC", text)  # macOS may part an accent from its letter
+            return None if node.tag.endswith(":null") else text
         place = f"{path}, line {node.start_mark.line + 1}: {'.'.join(keys)}"
         if isinstance(node, yaml.SequenceNode):
             items = [convert(item, (*keys, "")) for item in node.value]

@@ -1,6 +1,7 @@
 """Profiles as people type and save them."""
 
 import warnings
+from unicodedata import normalize
 
 import pytest
 from hypothesis import given
@@ -88,6 +89,18 @@ def test_the_extending_keys_read_alike_however_saved(folder, encoding, mark, nam
     assert profile.conditions["lissé"].label == label
     changes = profile.conditions["lissé"].changes(profile.training)
     assert (changes["criterion"], changes["criterion_options"]) == ("lissé", {"share": 0.05})
+
+
+@pytest.mark.parametrize(("typed", "stored"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_accents_apart_from_their_letters(folder, typed, stored):
+    (notebook := folder / normalize(stored, f"é{stored}.py")).touch()
+    text = EXTENDED.format(name="pièces", label="Łódź").replace("20_pièces", f"é{stored}")
+    text += f"é{stored}: {{seeds: 3}}\ndatasets: {{né: {{folder: né, models: {{vit: }}}}}}"
+    profile = read(folder, normalize(typed, text).encode())
+    assert (profile.notebooks, getattr(profile, f"é{stored}").seeds) == ((str(notebook),), (3,))
+    assert profile.conditions["lissé"].label == "Łódź"
+    name = normalize(typed, "né")  # a data set's name is in its runs' ids
+    assert profile.datasets[name].folder == name
 
 
 @given(
