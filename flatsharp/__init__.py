@@ -4,19 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flatsharp.measures import Measurement, Report, expected_calibration_error, measure
+    from flatsharp.measures import Measurement, Report, compare, expected_calibration_error, measure
+    from flatsharp.measures.curvature import hessian
     from flatsharp.sam import SAM
 
 __version__ = "0.1.0"
-__all__ = ["SAM", "Measurement", "Report", "expected_calibration_error", "measure"]
+__all__ = [
+    "SAM",
+    "Measurement",
+    "Report",
+    "compare",
+    "expected_calibration_error",
+    "hessian",
+    "measure",
+]
+_HOMES = {"SAM": "sam", "hessian": "measures.curvature"}  # `measures.hessian` is a module
 
 
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that the command and `flatsharp.report` start without torch.
     if name in __all__:
-        return getattr(
-            import_module("flatsharp.sam" if name == "SAM" else "flatsharp.measures"), name
-        )
+        return getattr(import_module(f"flatsharp.{_HOMES.get(name, 'measures')}"), name)
     raise AttributeError(f"module 'flatsharp' has no attribute {name!r}")
 
 

@@ -4,17 +4,21 @@ from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableEr
 from flatsharp.measures.adversarial import adversarial_accuracy
 from flatsharp.measures.api import MEASURES, measure
 from flatsharp.measures.calibration import expected_calibration_error, logit_scale_for_loss
+from flatsharp.measures.comparison import compare
+from flatsharp.measures.curvature import Curvature
 from flatsharp.measures.landscape import loss_landscape
 from flatsharp.measures.predictions import predict_logits
 from flatsharp.measures.results import Measurement, Report
 
 __all__ = [
     "MEASURES",
+    "Curvature",
     "Measurement",
     "NonFiniteError",
     "NotApplicableError",
     "Report",
     "adversarial_accuracy",
+    "compare",
     "expected_calibration_error",
     "logit_scale_for_loss",
     "loss_landscape",

@@ -1,11 +1,14 @@
-"""The top eigenvalue and the trace of a symmetric operator, from its products alone."""
+"""Eigenvalues, their density and the trace of a symmetric operator, from its products alone."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from scipy.linalg import eigh_tridiagonal
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor
 
 from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
@@ -14,48 +17,159 @@ from flatsharp.measures.results import Measurement
 LEAST_STEPS = 5  # before these, a narrow bulk of eigenvalues can pass for the top one
 ASYMMETRY = 0.01  # relative to the operator's norm; far above rounding
 ROUND = 10  # draws between two looks at the trace's standard error
+RESTARTS = 50  # of ARPACK
+CHANCE = 1e-3  # of overlooking a repeated eigenvalue
+
+Times = Callable[[Tensor], Tensor]  # a product in float64, which the caller may overwrite
 
 
-def lanczos_top(
-    times: Callable[[Tensor], Tensor], start: Tensor, tolerance: float, steps: Iterable[int]
-) -> Measurement:
-    """The algebraically largest eigenvalue, by Lanczos iteration (1950).
+class Lanczos:
+    """Lanczos iteration (1950) in float64. `advance` takes the operator's product with `vector`.
+
+    Two vectors are kept. Losing orthogonality repeats eigenvalues, which then share their weight,
+    but does not move the extreme ones (Paige, 1980).
+    """
+
+    def __init__(self, start: Tensor) -> None:
+        self._rounding = 4 * torch.finfo(start.dtype).eps
+        self.vector = start.to(torch.float64, copy=True)
+        self.vector /= self.vector.norm()
+        self._previous, self._size = torch.zeros_like(self.vector), 0.0
+        self.alphas: list[float] = []
+        self.betas = [0.0]
+
+    def advance(self, product: Tensor) -> None:
+        """Take one step, in the memory of `product`."""
+        beta, self._size = self.betas[-1], max(self._size, float(product.norm()))
+        # For a symmetric operator, previousᵀ·A·vector = vectorᵀ·A·previous = beta.
+        if min(abs(float(self._previous @ product) - beta), beta) > ASYMMETRY * self._size:
+            raise NotApplicableError(
+                "the Hessian's products are not symmetric: the model draws random numbers of its "
+                "own, or one of its operations has a wrong second derivative"
+            )
+        product.sub_(self._previous, alpha=beta)
+        self.alphas.append(finite(float(product @ self.vector)))
+        self.betas.append(float(product.sub_(self.vector, alpha=self.alphas[-1]).norm()))
+        self.nodes, vectors = eigh_tridiagonal(self.alphas, self.betas[1:-1])
+        self.weights = vectors[0] ** 2
+        self.residual = self.betas[-1] * abs(vectors[-1, -1])  # of the top Ritz pair
+        self.floor = self._rounding * abs(self.nodes).max()
+        self.exhausted = self.betas[-1] <= self.floor
+        self._previous, self.vector = self.vector, product.div_(self.betas[-1] or 1)
+
+    def settled(self, tolerance: float) -> bool:
+        """Whether the top node is within `tolerance` of an eigenvalue, or down to rounding."""
+        close = self.residual <= max(tolerance * abs(self.nodes[-1]), self.floor)
+        return self.exhausted or (close and len(self.alphas) >= LEAST_STEPS)
+
+
+def lanczos_top(times: Times, start: Tensor, tolerance: float, steps: Iterable[int]) -> Measurement:
+    """The algebraically largest eigenvalue.
 
     It has converged when the top Ritz pair's residual, which bounds the distance to an eigenvalue,
-    is within `tolerance` of the value or down to the rounding of `start`'s type. Three vectors are
-    kept: losing orthogonality repeats eigenvalues but does not move the extreme ones (Paige, 1980).
+    is within `tolerance` of the value or down to the rounding of `start`'s type.
 
     >>> matrix = torch.diag(torch.tensor([2.0, -5.0])).double()
     >>> round(lanczos_top(matrix.mv, torch.ones(2), 1e-3, range(10)).value, 6)
     2.0
     """
-    rounding = 4 * torch.finfo(start.dtype).eps
-    vector = start.double() / start.double().norm()
-    previous, beta, top, size = torch.zeros_like(vector), 0.0, math.nan, 0.0
-    alphas: list[float] = []
-    betas: list[float] = []
+    run = Lanczos(start)
     for _ in steps:
-        product = times(vector)
-        # For a symmetric operator, previousᵀ·A·vector = vectorᵀ·A·previous = beta.
-        size = max(size, float(product.norm()))
-        if abs(float(previous @ product) - beta) > ASYMMETRY * size and beta > ASYMMETRY * size:
-            raise NotApplicableError(
-                "the Hessian's products are not symmetric: the model draws random numbers of its "
-                "own, or one of its operations has a wrong second derivative"
-            )
-        remainder = product - beta * previous
-        alphas.append(_finite(float(remainder @ vector)))
-        remainder -= alphas[-1] * vector
-        beta = float(remainder.norm())
-        values, vectors = eigh_tridiagonal(alphas, betas)
-        top, residual = float(values[-1]), beta * abs(vectors[-1, -1])
-        floor = rounding * abs(values).max()
-        settled = len(alphas) >= LEAST_STEPS and residual <= max(tolerance * abs(top), floor)
-        if settled or beta <= floor:
-            return Measurement(top, converged=True)
-        betas.append(beta)
-        previous, vector = vector, remainder / beta
-    return Measurement(top, converged=False)
+        run.advance(times(run.vector))
+        if run.settled(tolerance):
+            break
+    return Measurement(float(run.nodes[-1]), converged=bool(run.settled(tolerance)))
+
+
+def quadrature(
+    times_each: Callable[[list[Tensor]], list[Tensor]], starts: list[Tensor], steps: Iterable[int]
+) -> list[Lanczos]:
+    """Runs in step with each other. Each one's nodes and weights are the Gauss rule for the
+    spectrum as its start sees it (Golub and Welsch, 1969)."""
+    runs = live = [Lanczos(start) for start in starts]
+    for _ in steps:
+        for run, product in zip(live, times_each([run.vector for run in live]), strict=True):
+            run.advance(product)
+        if not (live := [run for run in live if not run.exhausted]):
+            break
+    return runs
+
+
+def top_eigenpairs(
+    times: Times, draw: Callable[[], Tensor], count: int, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The algebraically largest eigenvalues, repeated ones too, and their vectors as columns.
+
+    ARPACK sees one vector of each eigenspace, so what it leaves is searched from a new start.
+    """
+    like = draw()
+    size = len(like)
+    if size <= max(2 * count + 1, 20):  # ARPACK would take as many products
+        dense = torch.stack([times(unit) for unit in torch.eye(size).to(like)])
+        values, vectors = np.linalg.eigh(dense.cpu().numpy())
+        return values[::-1][:count], vectors[:, ::-1][:, :count]
+    values, vectors = _arpack(times, like, count, tolerance)
+    for _ in range(count - 1):
+        basis = torch.from_numpy(vectors).to(like.device)
+        rest = partial(_deflated, times, basis, values - values.min() + abs(values).max())
+        if not _reaches(rest, draw(), values, tolerance):
+            break
+        value, vector = _arpack(rest, draw(), 1, tolerance)
+        if value[0] <= values[-1]:
+            break
+        values, vectors = np.append(values[:-1], value), np.hstack([vectors[:, :-1], vector])
+        order = np.argsort(-values)
+        values, vectors = values[order], np.linalg.qr(vectors[:, order])[0]
+    return values, vectors
+
+
+def _arpack(
+    times: Times, start: Tensor, count: int, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its tolerance is relative, so the operator is scaled, and shifted off an eigenvalue of 0."""
+    first = Lanczos(start)
+    first.advance(times(first.vector))
+    scale, v0 = math.hypot(first.alphas[0], first.betas[1]), start.cpu().numpy()
+    if not scale:
+        return np.zeros(count), np.eye(len(start), count, dtype=v0.dtype)
+    shift = min(100 * torch.finfo(start.dtype).eps / tolerance, 1)
+
+    def shifted(array: np.ndarray) -> np.ndarray:
+        vector = torch.from_numpy(array).to(start)
+        return times(vector).to(start).div_(scale).add_(vector, alpha=shift).cpu().numpy()
+
+    operator = LinearOperator((len(start),) * 2, shifted, dtype=v0.dtype)
+    try:
+        values, vectors = eigsh(operator, count, which="LA", v0=v0, tol=tolerance, maxiter=RESTARTS)
+    except ArpackError as error:
+        raise ValueError(
+            f"the top {count} eigenvalues were not found to {tolerance:g}, as happens among many "
+            f"close ones: ask for fewer, or raise `tolerance` ({error})"
+        ) from error
+    order = np.argsort(-values)
+    return (values[order].astype(float) - shift) * scale, vectors[:, order]
+
+
+def _deflated(times: Times, basis: Tensor, drops: np.ndarray, vector: Tensor) -> Tensor:
+    """The product, with the eigenvalue of each column of `basis` lowered by its drop."""
+    shares = (vector.to(basis) @ basis) * torch.from_numpy(drops).to(basis)
+    return times(vector).sub_(basis @ shares)
+
+
+def _reaches(times: Times, start: Tensor, found: np.ndarray, tolerance: float) -> bool:
+    """Whether the operator has an eigenvalue that equals one of `found` and exceeds their last."""
+    least, run = found[-1] + tolerance * abs(found[-1]), Lanczos(start)
+    if found[0] <= least:
+        return False
+    for _ in range(20 * RESTARTS):
+        run.advance(times(run.vector))
+        if run.nodes[-1] > least + run.floor or run.settled(tolerance):
+            return run.nodes[-1] > least + run.floor
+        # The start's share in such an eigenvector is at most 1/growth, and would be about 1/√d.
+        gaps = np.maximum(found[found > least].min() - run.nodes, run.floor)
+        if np.log(gaps / run.betas[1:]).sum() > math.log(math.sqrt(len(start)) / CHANCE):
+            return False
+    return True
 
 
 def hutchinson(forms: Iterable[float], tolerance: float | None) -> Measurement:
@@ -72,13 +186,14 @@ def hutchinson(forms: Iterable[float], tolerance: float | None) -> Measurement:
         return replace(mean, converged=mean.stderr <= tolerance * abs(mean.value))
 
     for form in forms:
-        values.append(_finite(form))
+        values.append(finite(form))
         if tolerance is not None and len(values) % ROUND == 0 and estimate().converged:
             break
     return estimate()
 
 
-def _finite(value: float) -> float:
+def finite(value: float) -> float:
+    """Refuse a number made of second derivatives that are not finite."""
     if not math.isfinite(value):
         raise NonFiniteError(
             "the second derivatives are not finite: look for a root, norm or power taken at zero"

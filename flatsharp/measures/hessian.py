@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,17 +27,30 @@ class Hessian:
 
     def times(self, vector: Tensor) -> Tensor:
         """H·v, in float64."""
-        total = torch.zeros_like(vector, dtype=torch.float64)
-        for _, product in self._batch_products([vector]):
-            total += product
-        return total / self._objective.count
+        return self.times_each([vector])[0]
 
-    def quadratic_forms(self, vectors: Sequence[Tensor]) -> list[float]:
-        """vᵀ·H·v for several vectors, which share each batch's forward and backward pass."""
-        totals = vectors[0].new_zeros(len(vectors), dtype=torch.float64)
+    def times_each(self, vectors: Sequence[Tensor]) -> list[Tensor]:
+        """H·v for several vectors, which share each batch's forward and backward pass."""
+        totals = [torch.zeros_like(vector, dtype=torch.float64) for vector in vectors]
         for which, product in self._batch_products(vectors):
-            totals[which] += (product * vectors[which]).sum(dtype=torch.float64)
-        return (totals / self._objective.count).tolist()
+            totals[which] += product
+        return [total.div_(self._objective.count) for total in totals]
+
+    def forms(self, generator: torch.Generator, draws: int) -> Iterator[np.ndarray]:
+        """For each draw of random signs v, the terms of vᵀ·H·v summed by parameter."""
+        objective, together = self._objective, self.together
+        for done in objective.progress.range(draws):
+            if done % together == 0:
+                many = range(min(together, draws - done))
+                probes = [signs(objective.theta, generator) for _ in many]
+                terms = map(Tensor.mul_, self.times_each(probes), probes)
+                sums = [torch.stack([*map(torch.sum, objective.unflatten(t))]) for t in terms]
+            yield sums[done % together].cpu().numpy()
+
+    @property
+    def together(self) -> int:
+        """How many vectors to take at once: they fit in about half a gigabyte."""
+        return min(max(2**25 // len(self._objective.theta), 1), 10)
 
     def _batch_products(self, vectors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
         objective, weights = self._objective, self._objective.weights
@@ -89,20 +103,12 @@ def hessian_trace(
     tolerance: Annotated[float | None, positive_number] = None,
 ) -> Measurement:
     """The trace of ∇²L."""
-    theta, hessian = objective.theta, Hessian(objective)
-    together = min(max(2**26 // len(theta), 1), 10)  # probes that fit in about half a gigabyte
-
-    def forms() -> Iterator[float]:
-        for done in objective.progress.range(draws):
-            if done % together == 0:
-                probes = [_signs(theta, generator) for _ in range(min(together, draws - done))]
-                values = hessian.quadratic_forms(probes)
-            yield values[done % together]
-
     with objective.twice_differentiable(), fast_layers(objective.model):
-        return hutchinson(forms(), tolerance)
+        forms = Hessian(objective).forms(generator, draws)
+        return hutchinson((float(terms.sum()) for terms in forms), tolerance)
 
 
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+def signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """±1 at random, whatever the tensor's type and device."""
     bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
     return (2 * bits - 1).to(like)

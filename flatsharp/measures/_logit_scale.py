@@ -1,0 +1,72 @@
+"""Multiplying any model's logits by a factor, for a while."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.objective import Objective
+
+
+@dataclass(frozen=True)
+class LogitScale:
+    """The layer that gives the logits. The factor goes into its weights, or onto its result."""
+
+    layer: nn.Module
+    in_weights: bool
+
+    @contextmanager
+    def at(self, scale: float) -> Iterator[None]:
+        """Hold the logits at `scale` times their own. No tensor of the model is written to."""
+        with ExitStack() as stack:
+            if scale != 1 and self.in_weights:
+                for weight in self.layer.parameters():
+                    stack.callback(setattr, weight, "data", data := weight.data)
+                    weight.data = scale * (data.float() if data.element_size() < 4 else data)
+            elif scale != 1:
+                stack.enter_context(self.layer.register_forward_hook(lambda *call: scale * call[2]))
+            yield
+
+
+def logit_scale_of(objective: Objective) -> LogitScale:
+    """Find the first layer whose result is the logits, and try that halving it halves them."""
+
+    def logits() -> Tensor:
+        return objective.outputs_and_targets(0)[0]
+
+    def watch(layer: nn.Module, _: Any, result: Any) -> None:
+        if isinstance(result, Tensor) and _same(result, expected):
+            layers.append(layer)
+
+    expected = logits()
+    layers: list[nn.Module] = []
+    with ExitStack() as stack:
+        for module in objective.model.modules():
+            stack.enter_context(module.register_forward_hook(watch))
+        logits()
+    for layer in layers:
+        plain = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) and not [*layer.children()]
+        if not plain and expected.min() >= 0 and expected.max() <= 1:
+            break  # probabilities
+        way = LogitScale(layer, in_weights=plain)
+        for each in (way, replace(way, in_weights=False)):  # the weights may be tied to others
+            with each.at(0.5):
+                if _same(2 * logits(), expected):
+                    return each
+    raise NotApplicableError(
+        "no layer's result is the model's logits: end the model with such a layer, and leave any "
+        "sigmoid or softmax to the loss"
+    )
+
+
+def _same(found: Tensor, logits: Tensor) -> bool:
+    """Whether these are the logits, but for a shift of each row as in a log-softmax."""
+    if found.numel() != logits.numel():
+        return False
+    difference = found.reshape(logits.shape).to(logits) - logits
+    if logits.ndim == 2 and logits.shape[1] > 1:
+        difference -= difference.mean(1, keepdim=True)
+    return bool(difference.abs().max() <= 1e-4 * logits.abs().max())

@@ -1,0 +1,156 @@
+"""`compare`: several models side by side, on one draw of the data and at equal loss."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
+
+from flatsharp.errors import whole_number
+from flatsharp.measures._logit_scale import LogitScale, logit_scale_of
+from flatsharp.measures._objective.batches import map_tensors
+from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.losses import LossFunction
+from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures._objective.randomness import derived_seed, seeded_globals
+from flatsharp.measures.api import _names, measure
+from flatsharp.measures.results import Report
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+UNEQUAL = 1.25  # the ratio of two losses beyond which their measures cannot be compared
+POOR_SCALE = 0.5
+WITHOUT_LOGITS = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss)
+
+
+def compare(
+    models: Mapping[Any, nn.Module],
+    data: Any,
+    measures: str | Iterable[str] | None = None,
+    *,
+    equal_loss: bool = False,
+    loss: str | LossFunction = "cross_entropy",
+    seed: int = 0,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    output_layer: str | None = None,
+    progress: bool | None = None,
+) -> "pd.DataFrame":
+    """A row for each model, with its loss, the measures and `logit_scale`.
+
+    Sharpness falls with the loss, so there is a warning if the losses differ by over a quarter.
+    With `equal_loss`, each model's logits are scaled down until its loss is the largest of them.
+    The other arguments are those of `measure`, and the models are left as they were.
+    `attrs["reports"]` has each model's `Report`, with the standard errors.
+
+    >>> models = {"timid": nn.Linear(1, 2, bias=False), "bold": nn.Linear(1, 2, bias=False)}
+    >>> for model, size in zip(models.values(), [3.0, 4.0]):
+    ...     model.weight.data = torch.tensor([[size], [0.0]])
+    >>> data = torch.ones(1, 1), torch.tensor([0])
+    >>> compare(models, data, "loss", equal_loss=True).round(4).to_dict("list")
+    {'loss': [0.0486, 0.0486], 'logit_scale': [1.0, 0.75]}
+    """
+    import pandas as pd
+
+    if not isinstance(models, Mapping) or not models:
+        raise TypeError("models must be a dict of one or more by name, like {'sgd': a, 'sam': b}")
+    if not isinstance(equal_loss, bool):
+        raise TypeError(f"equal_loss must be True or False, not {equal_loss!r}")
+    if equal_loss and (loss == "mse" or isinstance(loss, WITHOUT_LOGITS)):
+        raise NotApplicableError(
+            f"equal_loss scales logits, and the loss {loss!r} takes none: leave equal_loss out, "
+            "and compare checkpoints that were saved at the same loss"
+        )
+    names = None if measures is None else ["loss", *_names(measures)]
+    data = _one_draw(data, whole_number("seed", seed, 0))
+    take = partial(measure, data=data, loss=loss, seed=seed, options=options, progress=progress)
+    losses, ways, scales, reports = {}, {}, dict.fromkeys(models, 1.0), {}
+    for name, model in models.items() if equal_loss else ():
+        with _naming(name):
+            losses[name] = take(model, measures="loss")["loss"].value
+            with objective_of(model, data, loss, seed) as objective:
+                ways[name] = logit_scale_of(objective)
+    if not all(way.in_weights for way in ways.values()):  # one convention for the whole table
+        ways = {name: replace(way, in_weights=False) for name, way in ways.items()}
+    for name, way in ways.items():
+        scales[name] = _scale(partial(take, models[name]), way, losses, name)
+    for name, model in models.items():
+        with _naming(name), ways[name].at(scales[name]) if ways else nullcontext():
+            reports[name] = take(model, measures=names, output_layer=output_layer)
+    for caveat in _caveats(reports, scales):
+        warnings.warn(caveat, stacklevel=2)
+    shared = [key for key in reports[name] if all(key in each for each in reports.values())]
+    frame = pd.DataFrame(
+        [[*(report[key].value for key in shared), scales[k]] for k, report in reports.items()],
+        index=pd.Index(list(models), name="model", tupleize_cols=False),
+        columns=[*shared, "logit_scale"],
+    )
+    frame.attrs["reports"] = reports
+    return frame
+
+
+def _one_draw(data: Any, seed: int) -> Any:
+    """The batches that `measure` would read, in a form that can be read again."""
+    single = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    held = list | tuple | Mapping | Tensor | np.ndarray | str
+    if single or isinstance(data, held) or not isinstance(data, Iterable):
+        return data  # fixed already, or for `measure` to refuse
+    with seeded_globals(derived_seed(seed, "data"), [torch.default_generator]):
+        return [map_tensors(lambda tensor: tensor.detach().clone(), batch) for batch in data]
+
+
+@contextmanager
+def _naming(name: Hashable) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        error.args = (f"model {name!r}: {error}",)
+        raise
+
+
+def _scale(take: Any, way: LogitScale, losses: dict[Any, float], name: Hashable) -> float:
+    """The factor that gives the largest of the losses. Each trial is a pass over the data."""
+    worst = max(losses, key=losses.__getitem__)
+
+    @cache
+    def loss(scale: float) -> float:
+        with way.at(scale):
+            return losses[name] if scale == 1 else take(measures="loss")["loss"].value
+
+    if losses[name] == losses[worst]:
+        return 1.0
+    if loss(0) <= losses[worst]:
+        raise ValueError(
+            f"{worst!r} has a loss of {losses[worst]:.3g}, and {name!r} has {loss(0):.3g} with all "
+            f"its logits at zero, so no scale makes them equal: leave {worst!r} out"
+        )
+    return float(brentq(lambda scale: loss(scale) - losses[worst], 0, 1, xtol=1e-9, rtol=1e-6))
+
+
+def _caveats(reports: dict[Any, Report], scales: dict[Any, float]) -> Iterator[str]:
+    losses = {name: report["loss"].value for name, report in reports.items()}
+    low, high = min(losses, key=losses.__getitem__), max(losses, key=losses.__getitem__)
+    if losses[high] - losses[low] > (UNEQUAL - 1) * abs(losses[low]):
+        yield (
+            f"the losses differ by more than a quarter ({low!r}: {losses[low]:.3g}, {high!r}: "
+            f"{losses[high]:.3g}), and sharpness falls with the loss: compare checkpoints of equal "
+            "loss or, for classifiers, pass equal_loss=True"
+        )
+    for name, report in reports.items():
+        if scales[name] < POOR_SCALE:
+            yield (
+                f"the logits of {name!r} were scaled by {scales[name]:.2g}. A scale under "
+                f"{POOR_SCALE} is a poor stand-in for stopping training at that loss: compare a "
+                f"checkpoint of it with a loss near {losses[high]:.3g}"
+            )
+        for key, why in report.skipped.items():
+            yield f"{key} is left out, as it does not apply to {name!r}: {why}"
+        for key in (key for key, found in report.items() if found.converged is False):
+            yield f"{key} of {name!r} has not converged: allow it more steps or draws in `options`"

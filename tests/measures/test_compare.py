@@ -1,0 +1,137 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+from flatsharp import compare, measure
+from flatsharp.measures import NonFiniteError, NotApplicableError
+
+pytestmark = pytest.mark.filterwarnings("error")
+TOP = "hessian_top_eigenvalue"
+
+
+def times(model, factor, layer=-1):
+    model = copy.deepcopy(model)
+    for parameter in model[layer].parameters():
+        parameter.data *= factor
+    return model
+
+
+def own_labels(model, x):
+    """Data on which larger logits have a lower loss."""
+    return x, model(x).argmax(1)
+
+
+def test_the_table_holds_what_measure_gives(mlp, data):
+    models, options = {"a": mlp, "b": times(mlp, 1.1)}, {"sam_sharpness": {"draws": 3}}
+    table = compare(models, data, seed=4, options=options)
+    for name, model in models.items():
+        report = measure(model, data, seed=4, options=options)
+        values = {key: found.value for key, found in report.items()}
+        assert table.loc[name].to_dict() == values | {"logit_scale": 1}
+        assert table.attrs["reports"][name] == report
+
+
+@given(factor=st.floats(1.01, 1.9), seed=st.integers(0, 99))
+def test_a_more_confident_copy_is_the_same_network_at_equal_loss(factor, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    names = ["fisher_rao", "relative_flatness", "gradient_norm", "weight_norm"]
+    models = {"bold": times(model, factor), "timid": model}
+    table = compare(models, own_labels(model, torch.randn(10, 4)), names, equal_loss=True)
+    assert list(table) == ["loss", *names, "logit_scale"]
+    assert list(table.pop("logit_scale")) == approx([1 / factor, 1], rel=1e-4)
+    assert table.loc["bold"].values == approx(table.loc["timid"].values, rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_scaled_network_is_measured_and_the_users_is_untouched(mlp, data, dense, dtype):
+    data = own_labels(mlp, data[0])
+    other = times(times(mlp, 1.3), 1.2, layer=0).to(dtype)
+    before = copy.deepcopy(other.state_dict())
+    row = compare({"a": mlp, "b": other}, data, TOP, equal_loss=True).loc["b"]
+    torch.testing.assert_close(other.state_dict(), before, rtol=0, atol=0)
+    truth = dense(times(other.double(), row.logit_scale), *data)
+    assert truth.mean_loss(truth.theta) == approx(cross_entropy(mlp(data[0]), data[1]).item())
+    assert row[TOP] == approx(torch.linalg.eigvalsh(truth.hessian())[-1].item(), rel=1e-3)
+
+
+def test_unequal_losses_warn_and_so_does_a_small_scale(mlp, data):
+    models, data = {"a": mlp, "b": times(mlp, 10)}, own_labels(mlp, data[0])
+    with pytest.warns(UserWarning, match="differ by more than a quarter.*equal_loss=True"):
+        compare(models, data, "loss")
+    with pytest.warns(UserWarning, match="'b' were scaled by 0.1.*poor stand-in"):
+        table = compare(models, data, "loss", equal_loss=True)
+    assert table.loss["a"] == approx(table.loss["b"])
+
+
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        self[2].weight = self[0].weight
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        Tied,
+        lambda: nn.Sequential(nn.Linear(4, 3), nn.LogSoftmax(1)),
+        lambda: nn.Sequential(
+            nn.Linear(4, 6), nn.Unflatten(1, (3, 2)), nn.AvgPool1d(2), nn.Flatten()
+        ),
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))),
+    ],
+)
+def test_other_heads(build, data):
+    model = build()
+    x, y = own_labels(model, data[0])
+    other = times(model, 1.4, layer=0)
+    table = compare({"a": model, "b": other}, (x, y), "loss", equal_loss=True)
+    scaled = cross_entropy(table.logit_scale["b"] * other(x), y).item()
+    assert [scaled, *table.loss] == approx(3 * [cross_entropy(model(x), y).item()], rel=1e-5)
+    assert not any(module._forward_hooks for module in other.modules())
+
+
+def test_every_model_gets_the_same_draw_even_from_a_generator(mlp, data):
+    models = {"a": mlp, "b": copy.deepcopy(mlp)}
+    once = ((x + torch.randn_like(x), y) for x, y in [data, data])
+    own = torch.Generator().manual_seed(0)
+    loader = DataLoader(TensorDataset(*data), 6, shuffle=True, drop_last=True, generator=own)
+    for batches in (once, loader):
+        table = compare(models, batches, "loss")
+        assert table.loss["a"] == table.loss["b"]
+    loader = DataLoader(TensorDataset(*data), 6, shuffle=True, drop_last=True)
+    assert compare(models, loader, "loss").loss["b"] == measure(mlp, loader, "loss")["loss"].value
+
+
+def test_what_is_missing_or_unconverged_is_said(mlp, data, brief):
+    models = {"plain": mlp, "tied": Tied()}
+    with pytest.warns(UserWarning) as caught:
+        table = compare(models, data, options=brief)
+        compare({"a": mlp}, data, TOP, options={TOP: {"max_iterations": 2}})
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "relative_flatness is left out, as it does not apply to 'tied'" in said
+    assert f"{TOP} of 'a' has not converged" in said
+    assert "relative_flatness" not in table and table.notna().all(axis=None)
+
+
+def test_bad_input(mlp, data):
+    data = own_labels(mlp, data[0])
+    with pytest.raises(TypeError, match="dict"):
+        compare([mlp, mlp], data)
+    with pytest.raises(TypeError, match=r"model 'b': .*Module"):
+        compare({"a": mlp, "b": mlp.state_dict()}, data, "loss")
+    with pytest.raises(NonFiniteError, match="model 'b'"):
+        compare({"a": mlp, "b": times(mlp, float("nan"))}, data, "loss")
+    with pytest.raises(NotApplicableError, match="leave equal_loss out"):
+        compare({"a": mlp}, data, loss="mse", equal_loss=True)
+    with pytest.raises(ValueError, match="leave 'wrong' out"):
+        compare({"a": mlp, "wrong": times(mlp, -1)}, data, "loss", equal_loss=True)
+    with pytest.raises(NotApplicableError, match="sigmoid or softmax"):
+        compare({"a": nn.Sequential(mlp, nn.Sigmoid())}, data, "loss", equal_loss=True)
