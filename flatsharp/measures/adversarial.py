@@ -64,7 +64,7 @@ def adversarial_accuracy(
                 survivors += _survivors(
                     objective, pixels[correct], labels[correct], epsilon, steps, seed, ascend
                 )
-        return survivors / objective.count
+        return survivors / objective.examples
 
 
 def _survivors(

@@ -55,8 +55,9 @@ def measure(
             or one such batch. It is read once and held in memory.
         measures: Names from `flatsharp.measures.MEASURES`, or registered ones. The default is
             `loss`, `fisher_rao`, `relative_flatness` and `sam_sharpness`, where they apply.
-        loss: `"cross_entropy"`, `"mse"`, or a function of float64 outputs and the targets that
-            gives one loss for each example.
+        loss: `"cross_entropy"`, `"mse"`, one of torch's loss modules, `"model"` for the model's
+            own `output.loss`, or a function of float64 outputs and the targets. L is what it would
+            give for all the data as one batch.
         seed: Decides every random draw. Each measure has a stream of its own.
         options: Settings by measure, such as `{"sam_sharpness": {"rho": 0.05, "draws": 20}}`.
         output_layer: The Linear layer for `relative_flatness`, or its name, if it cannot be found.
@@ -104,7 +105,7 @@ def measure(
                         f"{name} is not finite ({found[name].value}): look for non-finite values "
                         "in the weights, the targets, the loss and its gradient"
                     )
-    return Report({name: found[name] for name in names if name in found}, skipped)
+    return Report({name: found[name] for name in names if name in found}, skipped, first.notes)
 
 
 def _names(measures: str | Iterable[str] | None) -> list[str]:

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from flatsharp.errors import whole_number
 from flatsharp.measures._logit_scale import LogitScale, logit_scale_of
-from flatsharp.measures._objective.batches import map_tensors
+from flatsharp.measures._objective.batches import map_tensors, warn_of_shards
 from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.losses import LossFunction
 from flatsharp.measures._objective.objective import objective_of
@@ -102,6 +102,7 @@ def _one_draw(data: Any, seed: int) -> Any:
     held = list | tuple | Mapping | Tensor | np.ndarray | str
     if single or isinstance(data, held) or not isinstance(data, Iterable):
         return data  # fixed already, or for `measure` to refuse
+    warn_of_shards(data)
     with seeded_globals(derived_seed(seed, "data"), [torch.default_generator]):
         return [map_tensors(lambda tensor: tensor.detach().clone(), batch) for batch in data]
 

@@ -29,12 +29,14 @@ def input_jacobian_norm(objective: Objective) -> Measurement:
             logits = class_scores(objective, inputs, index)
             totals = logits.softmax(1).sum(0).unbind()
         require_input_gradient(logits)
+        if index == 0:
+            objective.audit.require_input_derivatives()
         squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
         for label in objective.progress.range(len(totals)):
             (row,) = gradients([totals[label]], [inputs], keep=True)
             squares += row.double().square().reshape(len(inputs), -1).sum(1)
         sums.append(squares.sqrt().sum())
-    return Measurement(objective.mean(sums))
+    return Measurement(float(torch.stack(sums).sum()) / objective.examples)
 
 
 @register.measure(
@@ -54,14 +56,14 @@ def boundary_crossings(
     sorted by a digest of their content, so the order of the data does not matter.
     """
     features = continuous_inputs(objective)
-    if objective.count < 2 or len({part.shape[1:] for part in features}) > 1:
+    if objective.examples < 2 or len({part.shape[1:] for part in features}) > 1:
         raise NotApplicableError("it needs two or more examples, all of one shape")
     places = sorted(
         (digest, index, row)
         for index, part in enumerate(features)
         for row, digest in enumerate(content_digests(part))
     )
-    count = objective.count
+    count = objective.examples
     firsts = torch.randint(count, (pairs,), generator=generator, device="cpu")
     seconds = (
         firsts + torch.randint(1, count, (pairs,), generator=generator, device="cpu")
@@ -80,6 +82,10 @@ def boundary_crossings(
 
 def continuous_inputs(objective: Objective) -> list[Tensor]:
     """Each batch's input, for a classifier of one floating-point tensor."""
+    if objective.labelled:
+        raise NotApplicableError(
+            "it runs the model without labels, and uses no loss: leave loss='model' out"
+        )
     regression = objective.loss.name == "mse" or (
         objective.loss.name == "custom" and objective.batches[0].targets.is_floating_point()
     )

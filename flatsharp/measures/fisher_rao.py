@@ -19,26 +19,27 @@ from flatsharp.measures.results import Measurement
 class FisherRao(OnePass):
     """(K + 1)·rms⟨∂ℓ/∂z, z⟩, gathered batch by batch from the outputs z.
 
-    K counts the model's Linear, Conv and Embedding modules.
+    K counts the model's Linear, Conv and Embedding layers. An example's own loss ℓ is its term of
+    L over its share of the divisor, and it weighs in the mean by that share.
     """
 
     def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
         super().__init__(objective, named)
-        layers = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag
-        self._depth = sum(isinstance(module, layers) for module in objective.model.modules())
+        if objective.loss.whole:
+            raise NotApplicableError(objective.loss.whole)
+        self._depth = len(_layers(objective.model))
+        self.note = f"K = {self._depth}"
         if not self._depth:
             raise NotApplicableError(
                 "the model has no Linear, Conv or Embedding module to count; use fisher_rao_exact"
             )
 
-    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor) -> None:
+    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
         outputs = outputs.detach().requires_grad_()
         with torch.enable_grad():
-            loss = self._objective.loss.each(outputs, targets).sum()
-        if not loss.requires_grad:
-            raise NotApplicableError("the loss function has no gradient in the outputs")
+            loss = self._objective.loss.apart(outputs, targets).sum()
         products = gradients([loss], [outputs])[0] * outputs.detach()
-        self._sums.append(products.reshape(len(outputs), -1).sum(1).square().sum())
+        self._sums.append(_squares(products.reshape(len(outputs), -1).sum(1), shares))
 
     def result(self) -> Measurement:
         return Measurement((self._depth + 1) * math.sqrt(self._objective.mean(self._sums)))
@@ -54,8 +55,23 @@ def fisher_rao_exact(objective: Objective) -> Measurement:
     sums, theta = [], [weight.detach() for weight in objective.weights]
     with objective.twice_differentiable():
         for index in objective.indices():
-            losses = objective.losses(index)
-            shares = torch.ones_like(losses, requires_grad=True)
-            gradient = gradients([losses], objective.weights, [shares], again=True)
-            sums.append(gradients(gradient, [shares], theta)[0].square().sum())
+            losses = objective.loss.apart(*objective.outputs_and_targets(index), of_outputs=False)
+            ones = torch.ones_like(losses, requires_grad=True)
+            gradient = gradients([losses], objective.weights, [ones], again=True)
+            sums.append(_squares(gradients(gradient, [ones], theta)[0], objective.shares(index)))
     return Measurement(math.sqrt(objective.mean(sums)))
+
+
+def _squares(products: Tensor, shares: Tensor) -> Tensor:
+    """Σ share·(product/share)², over the examples that count."""
+    return torch.where(shares > 0, products.square() / shares.to(products), 0).sum()
+
+
+def _layers(module: nn.Module) -> set[nn.Module]:
+    """The layers that K counts. One in a PEFT wrapper counts once, without its adapters."""
+    for name in ("base_layer", "original_module"):
+        if isinstance(inner := module._modules.get(name), nn.Module):
+            return _layers(inner)
+    plain = isinstance(module, nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag)
+    own = {module} if plain or type(module).__name__ == "Conv1D" else set()  # GPT-2's Linear
+    return own.union(*map(_layers, module.children()))

@@ -19,12 +19,13 @@ class OnePass:
 
     layers: Sequence[nn.Linear] = ()  # whose uses `add` is given
     by_autograd = False  # whether it differentiates the outputs in their results
+    note: str | None = None  # what the report says beside the value
 
     def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
         self._objective = objective
         self._sums: list[Tensor] = []
 
-    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor) -> None:
+    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
         self._sums.append(self._objective.loss.each(outputs, targets).detach().sum())
 
     def result(self) -> Measurement:
@@ -49,8 +50,9 @@ def one_pass(
             outputs, targets = objective.outputs_and_targets(index)
         for name in list(live):
             try:
-                live[name].add(calls, outputs, targets)
+                live[name].add(calls, outputs, targets, objective.shares(index))
             except NotApplicableError as error:
                 skipped[name] = str(error)
                 del live[name]
-    return Report({name: each.result() for name, each in live.items()}, skipped)
+    notes = {name: each.note for name, each in live.items() if each.note}
+    return Report({name: each.result() for name, each in live.items()}, skipped, notes)

@@ -24,4 +24,4 @@ def gradient_norm(objective: Objective) -> Measurement:
 )
 def sam_sharpness_linear(objective: Objective) -> Measurement:
     """√(2/π)·‖∇L‖/√d: the limit of `sam_sharpness` as ρ → 0, where it is the mean of a |normal|."""
-    return Measurement(math.sqrt(2 / math.pi / len(objective.theta)) * objective.gradient_norm)
+    return Measurement(math.sqrt(2 / math.pi / objective.size) * objective.gradient_norm)

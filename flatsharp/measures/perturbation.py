@@ -1,6 +1,7 @@
 """Sharpness as the change in loss when the weights are moved."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from flatsharp import register
 from flatsharp.measures._objective.checks import NonFiniteError
 from flatsharp.measures._objective.objective import Objective
-from flatsharp.measures._objective.randomness import normal_like
+from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures.results import Measurement
 from flatsharp.register import Count, Draws, Positive
 
@@ -24,8 +25,17 @@ def sam_sharpness(
     objective: Objective, generator: torch.Generator, rho: Positive = 0.005, draws: Draws = 100
 ) -> Measurement:
     """The mean of |L(θ + ε) − L(θ)|/ρ over ε ~ N(0, ρ²/d·I) (Mason-Williams et al., 2025)."""
-    changes = _random_changes(objective, generator, rho / math.sqrt(len(objective.theta)), draws)
-    return Measurement.mean_of([abs(change) / rho for change in changes])
+    changes = _random_changes(objective, generator, rho / math.sqrt(objective.size), draws)
+    found = Measurement.mean_of([abs(change) / rho for change in changes])
+    if objective.dtype == torch.float32 and objective.repeatable:
+        floor = _rounding(objective, found.value * rho) / rho
+        if floor > found.value / 4:
+            warnings.warn(
+                f"float32 rounding alone gives a sam_sharpness of about {floor:.2g}, so the value "
+                f"{found.value:.2g} is not reliable: measure model.double()",
+                stacklevel=1,
+            )
+    return found
 
 
 @register.measure(
@@ -39,8 +49,7 @@ def adaptive_sharpness(
     objective: Objective, generator: torch.Generator, rho: Positive = 0.05, draws: Draws = 100
 ) -> Measurement:
     """The mean of L(θ + ρ·|θ|⊙ξ) − L(θ) over ξ ~ N(0, I) (Andriushchenko et al., 2023)."""
-    scale = rho * objective.theta.abs()
-    return Measurement.mean_of(_random_changes(objective, generator, scale, draws))
+    return Measurement.mean_of(_random_changes(objective, generator, rho, draws, relative=True))
 
 
 @register.measure(
@@ -77,13 +86,38 @@ def adaptive_sharpness_worst(
 
 
 def _random_changes(
-    objective: Objective, generator: torch.Generator, scale: float | Tensor, draws: int
+    objective: Objective,
+    generator: torch.Generator,
+    scale: float,
+    draws: int,
+    *,
+    relative: bool = False,
 ) -> list[float]:
+    """The changes in L under normal noise of that scale, or of that scale times |θ|."""
+
+    def step() -> Tensor:
+        noise = normal_like(objective.weights[0].new_empty(()).expand(objective.size), generator)
+        if not relative:
+            return noise.mul_(scale)
+        for whole, own in zip(objective.unflatten(noise), objective.homes, strict=True):
+            for part, home in zip(*(t.reshape(-1).split(2**18) for t in (whole, own)), strict=True):
+                part.mul_(scale * home.to(part).abs())  # in pieces, to hold no third copy of θ
+        return noise
+
     base, changes = objective.base_loss, []
     for _ in objective.progress.range(draws):
-        with objective.displaced(normal_like(objective.theta, generator).mul_(scale)):
+        with objective.displaced(step()):
             changes.append(_finite(objective.mean_loss()) - base)
     return changes
+
+
+def _rounding(objective: Objective, signal: float) -> float:
+    """The mean change in L when the weights move in their last bit, and all is rounded afresh."""
+    generator, bit = stream(0, "rounding"), torch.finfo(objective.dtype).eps / 2
+    changes = _random_changes(objective, generator, bit, 2, relative=True)
+    if max(map(abs, changes)) > signal / 50:  # too near to go by two draws
+        changes += _random_changes(objective, generator, bit, 6, relative=True)
+    return sum(map(abs, changes)) / len(changes)
 
 
 def _finite(loss: float) -> float:

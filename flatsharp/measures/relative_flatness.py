@@ -11,6 +11,8 @@ A constant added to φ and taken off the bias changes no prediction, yet raises 
 `centred` takes φ about its mean, which is blind to that.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,7 @@ from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.derivatives import gradients
 from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures._objective.output_layer import LayerCall, find_output_layer
+from flatsharp.measures._objective.torch_losses import TorchLoss
 from flatsharp.measures.loss import OnePass
 from flatsharp.measures.results import Measurement
 
@@ -31,6 +34,8 @@ class RelativeFlatness(OnePass):
         self, objective: Objective, named: nn.Linear | None, centred: bool = False
     ) -> None:
         super().__init__(objective, named)
+        if objective.loss.whole:
+            raise NotApplicableError(objective.loss.whole)
         if objective.loss.name == "mse" and named is None:
             raise NotApplicableError(
                 "it is a measure of classifiers; to take it for squared error all the same, "
@@ -42,7 +47,7 @@ class RelativeFlatness(OnePass):
         self._spread, self._products, self._linear = _Spread(), _OuterProducts(), _OuterProducts()
         self._origin: Tensor | None = None
 
-    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor) -> None:
+    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
         if len(calls) != 1:
             raise NotApplicableError(
                 f"the output layer runs {len(calls)} times in a forward pass, and must run once"
@@ -52,16 +57,24 @@ class RelativeFlatness(OnePass):
             raise NotApplicableError(
                 "the output layer does not compute Wφ + b on one feature vector for each example"
             )
-        weight = self.layer.weight.detach().double()
+        weight, loss = self.layer.weight.detach(), self._objective.loss
         if self.by_autograd:
             with torch.enable_grad():
-                loss = self._objective.loss.each(outputs, targets).sum()
-                curvature = _curvature_by_autograd(loss, call.result, weight)
+                total = loss.apart(outputs, targets).sum()
+                loss.require_derivatives(2)
+                curvature = _curvature_by_autograd(total, call.result, weight.double())
         elif call.gives(outputs):
-            curvature = _softmax_curvature(outputs.to(weight), weight)
+            curvature = _softmax_curvature(outputs.detach().to(weight.device), weight)
+            if isinstance(loss, TorchLoss):  # −Σ m_c·log p_c has Σ m_c times that curvature
+                mass = loss.each(torch.zeros_like(outputs), targets) / math.log(len(weight))
+                curvature *= mass[:, None].to(curvature)
         else:
             raise NotApplicableError("the output layer gives the logits of some examples only")
         features = call.features.reshape(len(outputs), -1).double()
+        if not (counted := shares.to(features.device) > 0).all():
+            features, curvature = features[counted], curvature[counted]
+        if not len(features):
+            return
         self._spread.add(features)
         if self._centred:  # about the first batch's mean for now; `result` moves to the true one
             self._origin = features.mean(0) if self._origin is None else self._origin
@@ -89,8 +102,13 @@ def _softmax_curvature(logits: Tensor, weight: Tensor) -> Tensor:
     """
     top = logits.argmax(1)
     others = logits.softmax(1).scatter(1, top[:, None], 0.0)
-    share, centre, pull = others.sum(1, keepdim=True), weight[top], others @ weight
-    second_moment = others @ weight.square() - 2 * centre * pull + share * centre.square()
+    share, centre = others.sum(1, keepdim=True), weight[top].double()
+    pull, squares = torch.zeros_like(centre), torch.zeros_like(centre)
+    classes = max(2**17 // weight.shape[1], 1)  # so that no float64 copy of the layer is held
+    for block, part in zip(weight.split(classes), others.split(classes, 1), strict=True):
+        pull.addmm_(part, block := block.double())
+        squares.addmm_(part, block.square())
+    second_moment = squares - 2 * centre * pull + share * centre.square()
     return second_moment - (pull - share * centre).square()
 
 

@@ -57,6 +57,8 @@ class Measurement:
 class Report(Mapping[str, Measurement]):
     """Measurements by name. `skipped` says why each default measure that is absent does not apply.
 
+    `notes` has what else is needed to read a value, such as the K of `fisher_rao`.
+
     >>> Report({"loss": Measurement(0.25), "hessian_trace": Measurement(41.5, 1.25)})
     measure        value  stderr
     loss            0.25
@@ -64,10 +66,14 @@ class Report(Mapping[str, Measurement]):
     """
 
     def __init__(
-        self, measurements: Mapping[str, Measurement], skipped: Mapping[str, str] | None = None
+        self,
+        measurements: Mapping[str, Measurement],
+        skipped: Mapping[str, str] | None = None,
+        notes: Mapping[str, str] | None = None,
     ) -> None:
         self._measurements = dict(measurements)
         self.skipped = dict(skipped or {})
+        self.notes = dict(notes or {})
 
     def __getitem__(self, name: str) -> Measurement:
         if name in self.skipped:
@@ -94,13 +100,13 @@ class Report(Mapping[str, Measurement]):
         return frame.astype({"value": float, "stderr": float, "converged": "boolean"})
 
     def _cells(self) -> list[tuple[str, str, str, str]]:
-        notes = {None: "", True: "converged", False: "NOT CONVERGED"}
+        verdicts = {None: "", True: "converged", False: "NOT CONVERGED"}
         return [("measure", "value", "stderr", "")] + [
             (
                 name,
                 f"{found.value:.5g}",
                 "" if found.stderr is None else f"{float(f'{found.stderr:.2g}'):g}",
-                notes[found.converged],
+                self.notes.get(name, verdicts[found.converged]),
             )
             for name, found in self.items()
         ]

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from flatsharp import Measurement, Report, measure, measures
@@ -99,8 +98,14 @@ def test_progress(mlp, data, capsys, monkeypatch, show, patience, shown):
         ({"loss": "mse", "data": (X, X[:, :3] / 0)}, NonFiniteError, "targets"),
         ({"loss": "crossentropy"}, ValueError, "did you mean 'cross_entropy'"),
         ({"loss": nn.CrossEntropyLoss}, TypeError, "function"),
-        ({"loss": nn.CrossEntropyLoss()}, ValueError, "reduction='none'"),
-        ({"loss": lambda z, y: functional.nll_loss(z, y, torch.ones(3))}, TypeError, "double"),
+        ({"loss": lambda z, y: z}, ValueError, "one number as in training"),
+        ({"loss": lambda z, y: 0.5}, ValueError, "a tensor"),
+        ({"loss": "model"}, TypeError, "takes its labels"),
+        ({"loss": nn.CrossEntropyLoss(torch.ones(4))}, ValueError, "4 class weights for 3"),
+        ({"loss": nn.CrossEntropyLoss(torch.zeros(3))}, ValueError, "every label is ignored"),
+        ({"loss": nn.CrossEntropyLoss(), "data": (X, Y.float())}, TypeError, r"\.long"),
+        ({"loss": nn.NLLLoss(), "data": (X, Y.repeat(2, 1).T)}, ValueError, "one class index"),
+        ({"loss": nn.L1Loss()}, ValueError, "one target for each output"),
         ({"loss": lambda z, y: z[:, 0] / 0}, NonFiniteError, "loss is not finite"),
         ({"measures": ["fisher-rao"]}, ValueError, "did you mean 'fisher_rao'"),
         ({"measures": []}, ValueError, "empty"),

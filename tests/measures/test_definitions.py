@@ -76,7 +76,8 @@ def test_a_loss_of_the_users_own(mlp, data, dense):
     truth = dense(mlp, *data, nn.CrossEntropyLoss(weight.double(), **options))
     expected = truth.first_order(depth=2) | {"relative_flatness": truth.relative_flatness("2")}
     loss = nn.CrossEntropyLoss(weight, **options)
-    assert values(mlp, data, expected, loss=loss) == approx(expected, rel=1e-5)
+    with pytest.warns(UserWarning, match="reduction='mean'"):
+        assert values(mlp, data, expected, loss=loss) == approx(expected, rel=1e-5)
     assert loss.weight.dtype == torch.float32
 
 
@@ -163,6 +164,55 @@ def test_constant_features_are_dropped_and_nearly_constant_ones_kept(mlp, data, 
     batches = list(zip(*(part.split(3) for part in data), strict=True))
     expected = dense(mlp, *data).relative_flatness("2")
     assert one("relative_flatness", mlp, batches).value == approx(expected, rel=1e-6)
+
+
+def centred_flatness(model, data, **arguments):
+    options = {"relative_flatness": {"centred": True}}
+    return values(model, data, "relative_flatness", options=options, **arguments)
+
+
+@pytest.mark.parametrize("size", [1, 3, 10])
+@pytest.mark.parametrize("width", [6, 40])
+@pytest.mark.parametrize("arguments", [{}, {"loss": functional.cross_entropy}])
+def test_centred_flatness_is_that_of_centred_features(data, dense, size, width, arguments):
+    body, head = (
+        nn.Sequential(nn.Linear(4, width), nn.ReLU()).double(),
+        nn.Linear(width, 3).double(),
+    )
+    x, y = data[0].double(), data[1]
+    mean, moved = body(x).detach().mean(0), nn.Linear(width, 3).double()
+    moved.load_state_dict({"weight": head.weight, "bias": head(mean)})
+    expected = dense(nn.Sequential(moved), body(x).detach() - mean, y).relative_flatness("0")
+    batches = list(zip(x.split(size), y.split(size), strict=True))
+    found = centred_flatness(nn.Sequential(body, head), batches, **arguments)
+    assert found == approx({"relative_flatness": expected}, rel=1e-9)
+
+
+@given(shift=st.floats(1, 1e3))
+def test_centred_flatness_is_blind_to_a_shift_of_the_features(shift):
+    torch.manual_seed(0)
+    head, x, y = nn.Linear(4, 3).double(), torch.rand(10, 4).double(), torch.arange(10) % 3
+    before = centred_flatness(head, (x, y)), one("relative_flatness", head, (x, y)).value
+    head.bias.data -= shift * head.weight.data.sum(1)
+    batches = list(zip((x + shift).split(4), y.split(4), strict=True))
+    assert centred_flatness(head, batches) == approx(before[0], rel=1e-7)
+    assert one("relative_flatness", head, batches).value > 2 * before[1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cast", [False, True])
+def test_sam_sharpness_that_rounding_swamps_draws_a_warning(cast):
+    model = nn.Sequential(nn.Linear(4, 200), nn.Tanh(), nn.Linear(200, 1))
+    if cast:  # as Hugging Face's models do, and which would undo the remedy
+        model.register_forward_hook(lambda *call: call[2].float())
+    x, y = torch.randn(10, 4), torch.randn(10, 1)
+    expected = one("sam_sharpness", model, (x, y), "mse").value
+    model[2].bias.data += 1e4
+    with pytest.warns(UserWarning, match=r"rounding alone gives .* about \d.*model.double\(\)"):
+        swamped = one("sam_sharpness", model, (x, y.double() + 1e4), "mse").value
+    assert swamped != approx(expected, rel=0.02)
+    found = one("sam_sharpness", model.double(), (x, y.double() + 1e4), "mse").value
+    assert found == approx(expected, rel=2e-3)
 
 
 class Stripes(nn.Module):

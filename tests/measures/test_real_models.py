@@ -238,9 +238,26 @@ def test_short_floats_are_measured_in_float32(cnn, images, brief, dtype):
     assert cnn[0].weight.dtype == cnn[1].running_mean.dtype == dtype
 
 
-def test_a_cast_inside_the_model_draws_a_warning(data):
-    with pytest.warns(UserWarning, match="bfloat16"):
-        measure(followed_by(torch.Tensor.bfloat16), data, "loss")
+def under_autocast(net, x):
+    with torch.autocast("cpu"):
+        return net.mlp(x).float()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        under_autocast,
+        lambda net, x: net.mlp(x.bfloat16()).float(),
+        lambda net, x: net.mlp(x.to(dtype=net.kind)),
+        lambda net, x: net.mlp(x.type_as(net.unit[0]) @ net.unit[0]),
+    ],
+)
+def test_a_bfloat16_model_that_casts_for_itself(mlp, data, brief, forward):
+    unit = [torch.eye(4).bfloat16()]
+    model = Net(forward, mlp=mlp.bfloat16(), kind=torch.bfloat16, unit=unit)
+    expected = values(copy.deepcopy(mlp).float(), data, MEASURES, options=brief)
+    assert values(model, data, MEASURES, options=brief) == approx(expected)
+    assert not torch.is_autocast_enabled("cpu")
 
 
 @pytest.mark.parametrize(
@@ -339,10 +356,20 @@ def test_operations_without_second_derivatives(data, name, after):
         measure(followed_by(after), data, name)
 
 
-def test_gradient_checkpointing(mlp, data, brief):
-    model = Net(lambda net, x: checkpoint(net.mlp, x, use_reentrant=False), mlp=mlp)
-    expected = values(mlp, data, MEASURES, options=brief)
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(data, brief, reentrant):
+    body = nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4)), nn.Hardsigmoid())
+    plain = stacked(body)
+
+    def forward(net, x):
+        return net.head(checkpoint(net.body, x, use_reentrant=reentrant).tanh())
+
+    model = Net(forward, head=plain.head, body=body)
+    expected = values(plain, data, MEASURES, options=brief)
     assert values(model, data, MEASURES, options=brief) == approx(expected)
+    node = checkpoint(body, data[0].requires_grad_(), use_reentrant=True).grad_fn
+    assert node.name() == "CheckpointFunctionBackward"
 
 
 def test_a_backbone_under_no_grad_has_no_input_jacobian(data):

@@ -106,16 +106,28 @@ def test_logits_are_in_order_eval_mode_and_float32(cnn, images):
         predict_logits(cnn, (images[0] * math.nan, images[1]))
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "margin"])
 @pytest.mark.parametrize("confidence", [1, 1e4])
 @pytest.mark.parametrize("epsilon", [0, 0.02, 0.1, 1])
-def test_the_attack_is_optimal_on_a_linear_classifier(epsilon, confidence):
+def test_the_attack_is_optimal_on_a_linear_classifier(epsilon, confidence, loss):
     model, x = nn.Linear(6, 2, bias=False), torch.rand(200, 6)
     model.weight.data = confidence * (model.weight - model.weight.mean(1, keepdim=True)).detach()
     y = model(x).argmax(1)
     y[:20] = 1 - y[:20]
     worst = (x - epsilon * (model.weight[y] - model.weight[1 - y]).sign()).clamp(0, 1)
     expected = (model(worst).argmax(1) == y).double().mean().item()
-    assert adversarial_accuracy(model, (x, y), epsilon) == approx(expected)
+    assert adversarial_accuracy(model, (x, y), epsilon, loss=loss) == approx(expected)
+
+
+def test_the_margin_attack_follows_the_nearest_class_where_others_pull_away():
+    model, x, y = nn.Linear(1, 4), torch.full((1, 1), 0.5), torch.tensor([0])
+    model.weight.data = torch.tensor([[0.0], [0.2], [-0.15], [-0.15]])
+    model.bias.data = torch.tensor([0, -0.019, -0.1, -0.1]) - 0.5 * model.weight.data[:, 0]
+    assert [int(model(x + step).argmax()) for step in (-0.1, 0, 0.1)] == [0, 0, 1]
+    assert adversarial_accuracy(model, (x, y), 0.1) == 1
+    assert adversarial_accuracy(model, (x, y), 0.1, loss="margin") == 0
+    with pytest.raises(ValueError, match="did you mean 'margin'"):
+        adversarial_accuracy(model, (x, y), 0.1, loss="margins")
 
 
 def test_the_attack_ignores_batching_and_order(mlp):

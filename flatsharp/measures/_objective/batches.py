@@ -1,18 +1,21 @@
 """Reading the user's data, once, into a list of batches."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
 CHUNK = 32 * 3 * 32 * 32  # input values for each thread, so that activations stay in the cache
+OUTPUTS = 2**19  # output values in a chunk: a loss holds several copies of them in float64
 FORMS = "a DataLoader, an iterable of (inputs, targets) batches, or one such pair of tensors"
 
 
@@ -22,6 +25,7 @@ class Batch:
 
     inputs: Any
     targets: Tensor
+    key: str | None = "labels"  # under which a model takes its targets; None if it takes none
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -44,31 +48,51 @@ class Batch:
         features = self.features()
         return features is not None and features.ndim != 3 and not features.is_sparse
 
+    def has_rows(self) -> bool:
+        """Whether every input has as many rows as there are examples."""
+        return not isinstance(self.inputs, PackedSequence) and all(
+            part.shape[:1] == (len(self),) and part.layout == torch.strided
+            if isinstance(part, Tensor)
+            else part is None
+            for part in tree_leaves(self.inputs)
+        )
+
+    def layout(self) -> str:
+        """The same for batches whose rows can be joined."""
+        parts, form = tree_flatten((self.inputs, self.targets))
+        return f"{form}{[None if part is None else part.shape[1:] for part in parts]}"
+
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(map_tensors(lambda tensor: tensor[rows], self.inputs), self.targets[rows])
+        inputs, targets = map_tensors(lambda tensor: tensor[rows], (self.inputs, self.targets))
+        return replace(self, inputs=inputs, targets=targets)
 
 
-def read_batches(data: Any, device: torch.device) -> list[Batch]:
+def joined(batches: list[Batch]) -> Batch:
+    """One batch from several of one layout."""
+    inputs, targets = tree_map(
+        lambda *parts: None if parts[0] is None else torch.cat(parts),
+        *[(batch.inputs, batch.targets) for batch in batches],
+    )
+    return replace(batches[0], inputs=inputs, targets=targets)
+
+
+def read_batches(data: Any, *, need_targets: bool = True) -> list[Batch]:
     """Iterate over `data` once, so that one draw of any shuffling or augmentation serves all."""
-    if isinstance(data, Mapping) or _is_pair(data):
-        batch = _as_batch(data, copy=False)
+    if is_one_batch(data):
+        batches = [batch := _as_batch(data, need_targets, copy=False)]
         if isinstance(batch.inputs, Tensor) and batch.inputs.shape[:1] != (len(batch),):
             raise ValueError(
                 f"the inputs have shape {tuple(batch.inputs.shape)} but there are {len(batch)} "
                 "targets: both must have one row for each example"
             )
-        divisible = isinstance(batch.inputs, Tensor) or batch.is_divisible()
-        batches = _chunks(batch, device) if divisible else [batch]
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise TypeError("a Dataset gives single examples: wrap it in a DataLoader")
     elif isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
         raise TypeError(f"data must be {FORMS}, not {type(data).__name__}")
     else:
-        batches = []
-        for item in data:
-            batch = _as_batch(item, copy=not isinstance(data, list | tuple))  # buffers get reused
-            divide = device.type == "cpu" and batch.is_divisible()
-            batches += _chunks(batch, device) if divide else [batch]
+        warn_of_shards(data)
+        copy = not isinstance(data, list | tuple)  # buffers get reused
+        batches = [_as_batch(item, need_targets, copy=copy) for item in data]
     batches = [batch for batch in batches if len(batch)]
     if not batches:
         raise ValueError(
@@ -76,6 +100,19 @@ def read_batches(data: Any, device: torch.device) -> list[Batch]:
             "and drop_last=True drops a lone short batch)"
         )
     return batches
+
+
+def warn_of_shards(loader: Any) -> None:
+    """Say so if a loader gives one process's part of its data set."""
+    batching = getattr(loader, "batch_sampler", None)
+    for sampler in (batching, *(getattr(owner, "sampler", None) for owner in (loader, batching))):
+        if (shards := getattr(sampler, "num_replicas", getattr(sampler, "num_processes", 1))) > 1:
+            warnings.warn(
+                f"the loader's {type(sampler).__name__} gives one shard of {shards}, so only that "
+                "shard is measured: for all the data, pass a DataLoader without that sampler",
+                stacklevel=1,
+            )
+            return
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
@@ -96,20 +133,27 @@ def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
     return inputs
 
 
-def _is_pair(data: Any) -> bool:
-    return (
+def is_one_batch(data: Any) -> bool:
+    """Whether `data` is a batch itself, and no collection of them."""
+    return isinstance(data, Mapping) or (
         isinstance(data, list | tuple)
         and len(data) == 2
         and isinstance(data[1], Tensor | np.ndarray)
     )
 
 
-def _as_batch(item: Any, *, copy: bool) -> Batch:
+def _as_batch(item: Any, need_targets: bool, *, copy: bool) -> Batch:
+    key: str | None = "labels"
     if isinstance(item, Mapping):
         key = next((key for key in TARGET_KEYS if key in item), None)
-        if key is None:
-            raise ValueError(f"a dict batch needs its targets under 'labels'; it has {list(item)}")
-        inputs, targets = {name: item[name] for name in item if name != key}, item[key]
+        inputs = {name: item[name] for name in item if name != key}
+        rows = next((len(t) for t in tree_leaves(inputs) if getattr(t, "ndim", 0)), None)
+        if key is None and (need_targets or rows is None):
+            raise ValueError(
+                f"a dict batch needs its targets under 'labels', unless loss='model'; it has "
+                f"{list(item)}"
+            )
+        targets = torch.zeros(rows or 0) if key is None else item[key]
     elif isinstance(item, Sequence) and len(item) == 2:
         inputs, targets = item
     else:
@@ -128,15 +172,21 @@ def _as_batch(item: Any, *, copy: bool) -> Batch:
             f"targets must be a tensor with one row for each example, not {targets!r:.40}: "
             "batch single examples with a DataLoader"
         )
-    return Batch(inputs, targets)
+    return Batch(inputs, targets, key)
 
 
-def _chunks(batch: Batch, device: torch.device) -> list[Batch]:
-    """Cut a batch into near-equal parts that run fast and fit in memory."""
+def chunks(batch: Batch, device: torch.device, weights: int, outputs: int) -> list[Batch]:
+    """Cut a batch into near-equal parts that run fast and fit in memory.
+
+    The model has `weights` parameters, and `outputs` values for each example. Every chunk reads
+    all the weights, and its gradient writes as many, so a large model gets larger chunks.
+    """
     if (features := batch.features()) is None:
-        rows = 32  # token ids say little about the size of the activations
+        rows, least = 32, 1  # token ids say little about the size of the activations
     else:
         budget = CHUNK * (min(torch.get_num_threads(), 8) if device.type == "cpu" else 8)
-        rows = min(max(budget // max(math.prod(features.shape[1:]), 1), 8), 2048)
+        fit = budget / max(math.prod(features.shape[1:]), 1)
+        rows, least = int(min(max(fit, min(fit * min(weights // 2**20, 8), 128), 8), 2048)), 8
+    rows = min(rows, max(max(OUTPUTS, weights // 16) // max(outputs, 1), least))
     parts = math.ceil(len(batch) / rows)
     return [batch[len(batch) * i // parts : len(batch) * (i + 1) // parts] for i in range(parts)]

@@ -1,5 +1,6 @@
 """Working on a user's model without changing it."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from flatsharp.measures._objective.state import CONTAINERS, attributes, refill
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -39,19 +42,24 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             return None
         if id(tensor) not in copies:
             short = tensor.is_floating_point() and tensor.element_size() < 4
-            copy = tensor.detach().float() if short else tensor.detach().clone()
+            working = tensor.detach().float() if short else tensor.detach().clone()
             if isinstance(tensor, nn.Parameter):
-                copy = nn.Parameter(copy, requires_grad=False)
+                working = nn.Parameter(working, requires_grad=False)
                 if tensor.requires_grad:
-                    trainable.append((tensor, copy))
-            copies[id(tensor)] = copy
+                    trainable.append((tensor, working))
+            copies[id(tensor)] = working
         return copies[id(tensor)]
 
     saved: list[tuple[dict[str, Any], dict[str, Any]]] = [
         (vars(module), dict(vars(module))) for module in modules.values()
     ]
+    held = [value for module in modules.values() for value in attributes(module).values()]
+    contents = [(value, copy.copy(value)) for value in held if isinstance(value, CONTAINERS)]
     try:
         for module in modules.values():
+            for key, value in attributes(module).items():
+                if isinstance(value, Tensor) and not value.requires_grad:
+                    vars(module)[key] = copy_of(value)
             # Not `model.eval()`: an overridden `train` may merge weights, or keep dropout on.
             vars(module).update(
                 training=False,
@@ -61,16 +69,18 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
                 _buffers={name: copy_of(tensor) for name, tensor in module._buffers.items()},
             )
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                module.sparse = False
+                module.sparse = module.scale_grad_by_freq = False
             if isinstance(module, nn.RNNBase):  # these keep a second list of their weights
                 module._flat_weights = [
                     getattr(module, name, None) for name in module._flat_weights_names
                 ]
         yield trainable
     finally:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
+        for now, before in saved:
+            now.clear()
+            now.update(before)
+        for container, items in contents:
+            refill(container, items)
 
 
 def _require_measurable(name: str, module: nn.Module) -> None:

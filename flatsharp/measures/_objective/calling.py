@@ -10,10 +10,10 @@ from torch import Tensor, nn
 _WRONG_SHAPE = re.compile(r"shape|size of tensor|input size|channels|Expected \dD")
 
 
-def call(model: nn.Module, inputs: Any) -> Tensor:
+def call(model: nn.Module, inputs: Any) -> Any:
     """Run the model, unpacking a dict or tuple of inputs if `forward` takes them so."""
     try:
-        return _main_output(_forward(model, inputs))
+        return _forward(model, inputs)
     except RuntimeError as error:
         if not _WRONG_SHAPE.search(str(error)):
             raise
@@ -21,6 +21,61 @@ def call(model: nn.Module, inputs: Any) -> Tensor:
         raise ValueError(
             f"the model cannot take these {given}: give batches as in training ({error})"
         ) from error
+
+
+def call_with_labels(model: nn.Module, batch: tuple[Any, Tensor, str | None]) -> Any:
+    """Run a model that computes its own loss."""
+    inputs, targets, key = batch
+    if isinstance(inputs, Mapping):
+        if key is not None:
+            named = key in inspect.signature(model.forward).parameters
+            inputs = {**inputs, key if named else "labels": targets}
+        return call(model, inputs)
+    for given in ([tuple(inputs)] if type(inputs) in (list, tuple) else []) + [(inputs,)]:
+        if _accepts(model, *given, labels=targets):
+            return model(*given, labels=targets)
+        if _accepts(model, *given, targets):
+            return model(*given, targets)
+    raise TypeError(
+        f"loss='model' needs a model that takes its labels, not forward"
+        f"{inspect.signature(model.forward)}: pass the loss of training instead"
+    )
+
+
+def own_loss(output: Any) -> tuple[Tensor, Tensor | None]:
+    """The loss in what a model returned, and the logits if they are there too."""
+    if isinstance(output, Mapping):
+        loss, logits = output.get("loss"), output.get("logits")
+    elif type(output) in (list, tuple):  # (loss, logits, ...) or (logits, loss)
+        loss, logits = [*output, None, None][:2]
+        if getattr(logits, "ndim", None) == 0 and getattr(loss, "ndim", None) != 0:
+            loss, logits = logits, loss
+    else:
+        loss, logits = getattr(output, "loss", output), getattr(output, "logits", None)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(
+            "loss='model' needs a model that returns one number as `output.loss` or "
+            "`output['loss']`: put the labels in each batch under 'labels', or pass the loss of "
+            "training instead"
+        )
+    return loss.reshape(()), logits if isinstance(logits, Tensor) else None
+
+
+def require_no_own_labels(model: nn.Module, inputs: Any, targets: Tensor) -> None:
+    """Refuse language models' batches whose labels mean something only inside `forward`."""
+    if not isinstance(inputs, Mapping) or targets.ndim != 2 or targets.is_floating_point():
+        return
+    ids, counted = inputs.get("input_ids"), targets >= 0
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        if not any(name.startswith("decoder_input") for name in inputs):
+            raise ValueError("an encoder-decoder makes inputs from its labels: pass loss='model'")
+    elif isinstance(ids, Tensor) and ids.shape == targets.shape:
+        same = (ids.to(targets.device) == targets)[counted]
+        if len(same) > 1 and same.all():
+            raise ValueError(
+                "the labels are the input tokens, which a causal model shifts by one in its own "
+                "loss: pass loss='model', or shift the labels yourself"
+            )
 
 
 def _forward(model: nn.Module, inputs: Any) -> Any:
@@ -51,7 +106,8 @@ def _takes_one_argument(model: nn.Module) -> bool:
     return len(inspect.signature(model.forward).parameters) == 1
 
 
-def _main_output(output: Any) -> Tensor:
+def main_output(output: Any) -> Tensor:
+    """The logits, or the like, in what a model returned."""
     found = output
     if isinstance(output, Mapping):
         found = output.get("logits", output.get("out"))

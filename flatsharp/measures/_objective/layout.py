@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 
-def try_channels_last(model: nn.Module, probe: Callable[[], Tensor]) -> None:
+def try_channels_last(model: nn.Module, probe: Callable[[], Tensor], known: Tensor | None) -> None:
     """Change the layout of the convolutions' weights, unless that upsets what `probe` returns.
 
     Models that call `.view` on activations fail in channels-last, and are left as they are.
+    `known` is what `probe` would return now, if that is known.
     """
     if any(map(_crashes_in_channels_last, model.modules())):
         return
@@ -22,7 +23,8 @@ def try_channels_last(model: nn.Module, probe: Callable[[], Tensor]) -> None:
     ]
     if all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
         return
-    expected, before = probe(), [weight.data for weight in weights]
+    expected = probe() if known is None else known
+    before = [weight.data for weight in weights]
     for weight in weights:
         weight.data = weight.data.to(memory_format=torch.channels_last)
     try:

@@ -1,46 +1,87 @@
 """Losses with one float64 value for each example, and the checks on their targets."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from flatsharp.errors import unknown
+from flatsharp.measures._objective.batches import Batch
 from flatsharp.measures._objective.checks import require_finite
+from flatsharp.measures._objective.running import Runner
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
 class Loss:
-    """`prepare(outputs, targets)` checks the targets and gives them the form `each` takes."""
+    """L = Σ each / divisor(Σ shares), with both sums over all the examples."""
 
-    name: str
-    each: LossFunction
-    prepare: LossFunction
+    name = "custom"
+    opaque = False  # it is the user's code, which may read the weights or the whole batch
+    whole: str | None = None  # why it is known not to come apart into examples
+
+    def outputs(self, runner: Runner, batch: Batch, draw: int) -> Tensor:
+        """Run the model for what `each` takes."""
+        return runner.outputs(batch.inputs, len(batch), draw)
+
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Check the targets, and give them the form that `each` takes."""
+        raise NotImplementedError
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each example's term of the sum."""
+        raise NotImplementedError
+
+    def apart(self, outputs: Tensor, targets: Tensor, *, of_outputs: bool = True) -> Tensor:
+        """The same, if each depends on its own example alone (`of_outputs`: on its outputs)."""
+        return self.each(outputs, targets)
+
+    def shares(self, targets: Tensor) -> Tensor:
+        """What each example adds to the divisor, from the targets as they were given."""
+        return torch.ones(len(targets), dtype=torch.float64, device=targets.device)
+
+    def divisor(self, shares: float) -> float:
+        return shares
+
+    def check(self, outputs: Tensor, targets: Tensor) -> None:
+        """Look at a batch, once, for signs that batches cannot be combined in this way."""
+
+    def require_derivatives(self, order: int) -> None:
+        """Refuse a backward pass that is not the derivative."""
 
 
-def resolve_loss(loss: str | LossFunction) -> Loss:
-    """The loss of that name, or the user's function with checks around it."""
-    named = {
-        "cross_entropy": Loss("cross_entropy", cross_entropy, _class_targets),
-        "mse": Loss("mse", squared_error, _regression_targets),
-    }
-    if isinstance(loss, str):
-        if loss not in named:
-            raise ValueError(unknown("loss", loss, named))
-        return named[loss]
-    if not callable(loss) or isinstance(loss, type):
-        raise TypeError(
-            "loss must be 'cross_entropy', 'mse' or a function of (outputs, targets) that gives "
-            f"one loss for each example, not {loss!r}"
-        )
-    return Loss("custom", _checked(loss), _widened_targets)
+class CrossEntropy(Loss):
+    name = "cross_entropy"
+
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        _require_logit_shape(outputs)
+        warn_of_probabilities(outputs)
+        if targets.shape != outputs.shape:
+            return class_labels(outputs, targets)
+        targets = targets.double()
+        if not _are_probabilities(targets, 1e-2):
+            raise ValueError(
+                "targets shaped like the logits must be class probabilities that sum to 1: "
+                "otherwise pass the loss of training, such as 'mse' or nn.BCEWithLogitsLoss()"
+            )
+        return targets / targets.sum(1, keepdim=True)  # they may have been rounded
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(outputs, targets)
+
+
+class SquaredError(Loss):
+    """Averaged over each example's outputs."""
+
+    name = "mse"
+
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return matched_targets(outputs, targets, "squared error")
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).square().reshape(len(outputs), -1).mean(1)
 
 
 def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
@@ -54,11 +95,6 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     if targets.ndim == 2:
         return functional.cross_entropy(logits, targets, reduction="none")
     return functional.softplus(log_odds_against(logits, targets), threshold=40)
-
-
-def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Squared error, averaged over each example's outputs."""
-    return (outputs - targets).square().reshape(len(outputs), -1).mean(1)
 
 
 def class_labels(logits: Tensor, labels: Tensor) -> Tensor:
@@ -77,9 +113,11 @@ def class_labels(logits: Tensor, labels: Tensor) -> Tensor:
         )
     labels = labels.reshape(-1).long()
     if (outside := (labels < 0) | (labels >= classes)).any():
+        label = int(labels[outside][0])
         raise ValueError(
-            f"the label {int(labels[outside][0])} is out of range for {classes} classes: labels "
-            f"run from 0 to {classes - 1}; leave out any examples that are to be ignored"
+            f"the label {label} is out of range for {classes} classes: labels run from 0 to "
+            f"{classes - 1}; leave out any examples that are to be ignored, or give `measure` "
+            f"loss=nn.CrossEntropyLoss(ignore_index={label})"
         )
     return labels
 
@@ -88,8 +126,9 @@ def _require_logit_shape(logits: Tensor) -> None:
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise ValueError(
             "logits must have the shape (examples, classes) with at least 2 classes, not "
-            f"{tuple(logits.shape)}: measure other outputs with loss='mse', or with a function "
-            "that gives one loss for each example"
+            f"{tuple(logits.shape)}: give `measure` the loss of training, such as 'mse', "
+            "nn.BCEWithLogitsLoss(), nn.CrossEntropyLoss() for each pixel or token, or 'model' for "
+            "a language model"
         )
 
 
@@ -97,60 +136,22 @@ def _are_probabilities(rows: Tensor, tolerance: float) -> bool:
     return bool((rows >= 0).all() & ((rows.sum(1) - 1).abs() <= tolerance).all())
 
 
-def _class_targets(logits: Tensor, targets: Tensor) -> Tensor:
-    _require_logit_shape(logits)
+def warn_of_probabilities(logits: Tensor) -> None:
+    """Say so if cross-entropy is about to be taken of a softmax."""
     if _are_probabilities(logits, 1e-6):
         warnings.warn(
             "the model's outputs look like probabilities, but cross-entropy takes them for "
             "logits: remove the final softmax, or pass a loss function that expects it",
             stacklevel=1,
         )
-    if targets.shape != logits.shape:
-        return class_labels(logits, targets)
-    targets = targets.double()
-    if not _are_probabilities(targets, 1e-2):
-        raise ValueError(
-            "targets shaped like the logits must be class probabilities that sum to 1: "
-            "otherwise pass loss='mse', or a function that gives one loss for each example"
-        )
-    return targets / targets.sum(1, keepdim=True)  # they may have been rounded
 
 
-def _regression_targets(outputs: Tensor, targets: Tensor) -> Tensor:
+def matched_targets(outputs: Tensor, targets: Tensor, loss: str) -> Tensor:
+    """A float64 target for each output, shaped like them so that nothing broadcasts."""
     if outputs.squeeze().shape != targets.squeeze().shape:
         raise ValueError(
             f"the targets have shape {tuple(targets.shape)} and the outputs "
-            f"{tuple(outputs.shape)}: squared error needs one target for each output"
+            f"{tuple(outputs.shape)}: {loss} needs one target for each output"
         )
     require_finite(targets, "the targets")
     return targets.reshape(outputs.shape).double()
-
-
-def _widened_targets(outputs: Tensor, targets: Tensor) -> Tensor:
-    return targets.double() if targets.is_floating_point() else targets
-
-
-def _checked(function: LossFunction) -> LossFunction:
-    if isinstance(function, nn.Module):  # it may hold class weights
-        function = copy.deepcopy(function).double()
-
-    def each(outputs: Tensor, targets: Tensor) -> Tensor:
-        try:
-            losses = function(outputs.clone(), targets.clone())
-        except RuntimeError as error:
-            if "double" not in str(error).lower():
-                raise
-            raise TypeError(
-                "the loss function is given float64 outputs: convert any tensor that it holds, "
-                f"such as class weights, with .double() ({error})"
-            ) from error
-        count = len(outputs)
-        if not isinstance(losses, Tensor) or losses.shape not in ((count,), (count, 1)):
-            found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
-            raise ValueError(
-                f"the loss function must give one loss for each example, shape ({count},), not "
-                f"{found}: use reduction='none', and average over any other axes"
-            )
-        return losses.reshape(count).to(torch.float64)
-
-    return each

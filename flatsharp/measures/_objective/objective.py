@@ -1,8 +1,7 @@
 """A model, its data and a loss, seen as one function L(θ). Every measure starts here."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -10,23 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatsharp.errors import whole_number
-from flatsharp.measures._objective.batches import map_tensors, read_batches
+from flatsharp.errors import one_of, whole_number
+from flatsharp.measures._objective.audit import Audit
+from flatsharp.measures._objective.batches import chunks, is_one_batch, map_tensors, read_batches
 from flatsharp.measures._objective.borrowing import borrowed, unwrapped
-from flatsharp.measures._objective.calling import call
+from flatsharp.measures._objective.calling import require_no_own_labels
 from flatsharp.measures._objective.checks import NotApplicableError, require_finite
-from flatsharp.measures._objective.derivatives import gradients, graph_nodes
+from flatsharp.measures._objective.derivatives import gradients, recording
+from flatsharp.measures._objective.function_loss import FunctionLoss
 from flatsharp.measures._objective.layout import try_channels_last
-from flatsharp.measures._objective.losses import Loss, LossFunction, resolve_loss
+from flatsharp.measures._objective.losses import CrossEntropy, Loss, LossFunction, SquaredError
+from flatsharp.measures._objective.model_loss import model_loss
 from flatsharp.measures._objective.precision import exact_arithmetic
 from flatsharp.measures._objective.progress import Progress
 from flatsharp.measures._objective.randomness import derived_seed, global_generators, seeded_globals
+from flatsharp.measures._objective.running import Runner
 from flatsharp.measures._objective.second_order import unfused
+from flatsharp.measures._objective.torch_losses import TorchLoss, is_torch_loss
 
 
 class Objective:
     """The mean loss of a borrowed model over fixed batches. Make one with `objective_of`.
 
+    L is the sum of every batch's `losses` over `count`, the loss's divisor on all the data.
     θ is one flat vector of the trainable parameters, in the order of `model.parameters()`.
     """
 
@@ -35,37 +40,82 @@ class Objective:
         model: nn.Module,
         trainable: list[tuple[Tensor, Tensor]],
         data: Any,
-        loss: Loss,
+        loss: str | LossFunction,
         seed: int,
         generators: list[torch.Generator],
         progress: Progress,
     ) -> None:
-        tensors = chain(model.parameters(), model.buffers())
-        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-        self.device = torch.device("cpu") if first is None else first.device
-        self.dtype = torch.float32 if first is None else first.dtype
-        self.model, self.loss, self.progress = model, loss, progress
-        self.batches = read_batches(data, self.device)
-        self.count = sum(map(len, self.batches))
-        self._trainable = trainable
-        self._generators, self._seed = generators, derived_seed(seed, "model")
+        given = _resolved(loss, model, trainable)
+        self.model, self.progress, self.labelled = model, progress, given is None
+        self._originals = [original for original, _ in trainable]
+        self._copies = [copy for _, copy in trainable]
+        self._generators = generators
         self._targets: dict[int, Tensor] = {}
-        self._has_run = False
-        try_channels_last(model, self.probe)
+        self.batches = read_batches(data, need_targets=not self.labelled)
+        if isinstance(given, TorchLoss | CrossEntropy):
+            require_no_own_labels(model, self.batches[0].inputs, self.batches[0].targets)
+        if given is None or given.opaque:  # a penalty may pick the weights by this flag
+            for copy in self._copies:
+                copy.requires_grad_()
+
+        runner = Runner(model, generators, derived_seed(seed, "model"), labelled=self.labelled)
+        self._runner, self.placed, self.run = runner, runner.placed, runner.outputs
+        self.device, self.dtype = runner.device, runner.dtype
+        self.repeatable = not runner.own_generators
+        sample, result = runner.inspect(self.batches, self._originals)
+        self._sample, self.audit = sample, Audit(runner, sample, trainable)
+        self.loss = given or model_loss(runner, self.batches, self._copies)
+        if not self.labelled and not self.loss.opaque:
+            self._cut_batches(result, one=is_one_batch(data))
+        known = result if self.repeatable and not self.labelled else None
+        try_channels_last(model, self.probe, known)
+
+        self.examples = sum(map(len, self.batches))
+        self._shares = [self.loss.shares(batch.targets) for batch in self.batches]
+        self._total = float(torch.stack([shares.sum().cpu() for shares in self._shares]).sum())
+        if not self._total > 0:
+            raise ValueError("every label is ignored or has no weight: pass some that count")
+        self.count = self.loss.divisor(self._total)
+
+    def _cut_batches(self, result: Tensor, *, one: bool) -> None:
+        if result.shape == (2, 2) and self._sample.has_rows():
+            with suppress(ValueError, RuntimeError):  # logits of each example against the others
+                if self._runner.result(self._sample[:1]).numel() == 1:
+                    return
+        outputs = result[0].numel()
+        # What a model draws from a generator of its own depends on the chunks, so they stay put.
+        weights = sum(weight.numel() for weight in self.model.parameters()) * self.repeatable
+        whole, self.batches = self.batches, []
+        for batch in whole:
+            plain = batch.is_divisible() and (one or self.device.type == "cpu")
+            cut = plain or (one and isinstance(batch.inputs, Tensor))
+            self.batches += chunks(batch, self.device, weights, outputs) if cut else [batch]
 
     @cached_property
     def weights(self) -> list[Tensor]:
         """The working copies of the trainable parameters."""
-        if not self._trainable:
+        if not self._copies:
             raise NotApplicableError(
                 "the model has no trainable parameters; call model.requires_grad_() to count all"
             )
-        return [copy for _, copy in self._trainable]
+        self.audit.require_weights_in_use()
+        return self._copies
+
+    @cached_property
+    def size(self) -> int:
+        """d, the length of θ."""
+        return sum(weight.numel() for weight in self.weights)
 
     @cached_property
     def theta(self) -> Tensor:
         """The model's own θ."""
-        return self.flatten(self.weights)
+        return self.flatten(self.homes)
+
+    @cached_property
+    def homes(self) -> list[Tensor]:
+        """The model's own θ in parts, which must not be written to. Most are not even copies."""
+        pairs = zip(self._originals, self.weights, strict=True)
+        return [original.detach().to(weight.dtype) for original, weight in pairs]
 
     def flatten(self, parts: Sequence[Tensor]) -> Tensor:
         """One vector from a tensor for each trainable parameter."""
@@ -79,38 +129,36 @@ class Objective:
     @contextmanager
     def displaced(self, step: Tensor) -> Iterator[None]:
         """Hold the model at θ + step."""
-        home, moved, moved_parts = self._staging
-        torch.add(self.theta, step, out=moved)
         try:
-            torch._foreach_copy_(self.weights, moved_parts)
+            torch._foreach_copy_(self.weights, self.homes)
+            torch._foreach_add_(self.weights, self.unflatten(step))
+            del step  # it is as large as the model
             yield
         finally:
-            torch._foreach_copy_(self.weights, home)
-
-    @cached_property
-    def _staging(self) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        """Views made once: on a small model, making them costs more than a forward pass."""
-        moved = torch.empty_like(self.theta)
-        return self.unflatten(self.theta), moved, self.unflatten(moved)
+            torch._foreach_copy_(self.weights, self.homes)
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """Record gradients in the weights."""
-        weights = self.weights
-        try:
-            for weight in weights:
-                weight.requires_grad_(True)
-            with torch.enable_grad():
-                yield
-        finally:
-            for weight in weights:
-                weight.requires_grad_(False)
+        self._require_derivatives(1)
+        with recording(self.weights):
+            yield
 
     @contextmanager
     def twice_differentiable(self) -> Iterator[None]:
         """Record gradients in the weights, through operations with sound second derivatives."""
-        with self.differentiable(), unfused():
-            yield
+        self._require_derivatives(1)
+        with unfused():
+            self._require_derivatives(2)
+            with recording(self.weights):
+                yield
+
+    def _require_derivatives(self, order: int) -> None:
+        if self.weights:
+            self.audit.require_derivatives(order)
+        if self.loss.opaque and not self._targets:
+            self.outputs_and_targets(0)
+        self.loss.require_derivatives(order)
 
     @contextmanager
     def lent(self, seed: int) -> Iterator[tuple[nn.Module, list[tuple[Any, Tensor]]]]:
@@ -118,7 +166,7 @@ class Objective:
         place = partial(self.placed, copy=True)
         batches = [map_tensors(place, (batch.inputs, batch.targets)) for batch in self.batches]
         with (
-            self.differentiable(),
+            recording(self._copies),
             borrowed(self.model) as trainable,
             seeded_globals(seed, self._generators),
         ):
@@ -130,68 +178,31 @@ class Objective:
         """The index of each batch, with progress."""
         return self.progress.range(len(self.batches))
 
-    def run(self, inputs: Any, examples: int, draw: int = 0) -> Tensor:
-        """The model's outputs in float64. One `draw` always gets the same global randomness."""
-        for generator in self._generators:
-            generator.manual_seed(self._seed + draw)
-        # The copy protects the data from a model that works in place.
-        inputs = map_tensors(lambda tensor: self.placed(tensor, copy=True), inputs)
-        outputs = call(self.model, inputs) if self._has_run else self._first_run(inputs)
-        if examples == 1 and outputs.shape[:1] != (1,):  # the model ends in .squeeze()
-            outputs = outputs[None]
-        if outputs.shape[:1] != (examples,):
-            raise ValueError(
-                f"the model's outputs have shape {tuple(outputs.shape)} for {examples} targets: "
-                "inputs, outputs and targets must have one row for each example"
-            )
-        return outputs.double()
-
     def probe(self) -> Tensor:
         """The outputs for as few examples as can safely be cut from the data."""
-        batch = self.batches[0]
-        batch = batch[:2] if batch.is_divisible() else batch
-        return self.run(batch.inputs, len(batch))
-
-    def placed(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
-        """An input on the model's device and, if it is floating-point, in the model's type."""
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self.device, dtype, copy=copy)
-
-    def _first_run(self, inputs: Any) -> Tensor:
-        """Run the model, and check that it computes with what it was lent."""
-        with torch.enable_grad():
-            outputs = call(self.model, inputs)
-        originals = {id(original) for original, _ in self._trainable}
-        if any(id(getattr(node, "variable", None)) in originals for node in graph_nodes([outputs])):
-            raise ValueError(
-                "the model reaches a parameter through a plain list, a closure or a stored view: "
-                "read it from its module in `forward`, or hold it in an nn.ParameterList"
-            )
-        if outputs.element_size() < 4:
-            warnings.warn(
-                f"the model itself casts to {outputs.dtype}, whose rounding can swamp a measure: "
-                "remove the cast or the autocast from its `forward`",
-                stacklevel=1,
-            )
-        self._has_run = True
-        return outputs if torch.is_grad_enabled() else outputs.detach()
+        return self.loss.outputs(self._runner, self._sample, 0)
 
     def outputs_and_targets(self, index: int) -> tuple[Tensor, Tensor]:
         """One batch's outputs, and its targets as the loss takes them. Checked the first time."""
         batch = self.batches[index]
-        outputs = self.run(batch.inputs, len(batch), index)
+        outputs = self.loss.outputs(self._runner, batch, index)
         if index not in self._targets:
             require_finite(outputs)
-            targets = batch.targets.to(outputs.device)
-            self._targets[index] = self.loss.prepare(outputs.detach(), targets)
+            targets = self.loss.prepare(outputs.detach(), batch.targets.to(outputs.device))
+            self.loss.check(outputs.detach(), targets)
+            self._targets[index] = targets
         return outputs, self._targets[index]
 
     def losses(self, index: int) -> Tensor:
-        """The loss of each example in one batch."""
+        """Each example's term of L·count, for one batch."""
         return self.loss.each(*self.outputs_and_targets(index))
 
+    def shares(self, index: int) -> Tensor:
+        """Each example's part of `count`, for one batch. Its own loss is its term over this."""
+        return self._shares[index].to(self.device) * (self.count / self._total)
+
     def mean(self, sums: Sequence[Tensor]) -> float:
-        """The mean over examples, from a sum for each batch. The host waits only here."""
+        """A sum for each batch, over `count`. The host waits only here."""
         return float(torch.stack(list(sums)).sum()) / self.count
 
     def mean_loss(self) -> float:
@@ -200,13 +211,17 @@ class Objective:
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
         """L and, in float64, ∇L at the present weights."""
-        sums, total = [], torch.zeros_like(self.theta, dtype=torch.float64)
+        loss, parts = self._loss_and_summed_gradient()
+        return loss, self.flatten(parts) / self.count
+
+    def _loss_and_summed_gradient(self) -> tuple[float, list[Tensor]]:
+        sums, totals = [], [torch.zeros_like(w, dtype=torch.float64) for w in self.weights]
         with self.differentiable():
             for index in self.indices():
                 loss = self.losses(index).sum()
-                total += self.flatten(gradients([loss], self.weights))
+                torch._foreach_add_(totals, gradients([loss], self.weights))
                 sums.append(loss.detach())
-        return self.mean(sums), total / self.count
+        return self.mean(sums), totals
 
     @cached_property
     def base_loss(self) -> float:
@@ -218,7 +233,23 @@ class Objective:
     @cached_property
     def gradient_norm(self) -> float:
         """‖∇L(θ)‖."""
-        return float(self.loss_and_gradient()[1].norm())
+        parts = self._loss_and_summed_gradient()[1]
+        return float(torch.stack([part.norm().cpu() for part in parts]).norm()) / self.count
+
+
+def _resolved(
+    loss: str | LossFunction, model: nn.Module, trainable: list[tuple[Tensor, Tensor]]
+) -> Loss | None:
+    """None for the model's own loss, which has to be learnt from the data."""
+    if isinstance(loss, str):
+        named = {"cross_entropy": CrossEntropy(), "mse": SquaredError(), "model": None}
+        return named[one_of("loss", loss, named)]
+    if not callable(loss) or isinstance(loss, type):
+        raise TypeError(
+            "loss must be 'cross_entropy', 'mse', 'model', a loss module such as "
+            f"nn.CrossEntropyLoss(), or a function of (outputs, targets), not {loss!r}"
+        )
+    return TorchLoss(loss) if is_torch_loss(loss) else FunctionLoss(loss, model, trainable)
 
 
 @contextmanager
@@ -239,4 +270,4 @@ def objective_of(
         seeded_globals(derived_seed(seed, "data"), generators),
         borrowed(model) as trainable,
     ):
-        yield Objective(model, trainable, data, resolve_loss(loss), seed, generators, bar)
+        yield Objective(model, trainable, data, loss, seed, generators, bar)

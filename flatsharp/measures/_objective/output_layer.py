@@ -88,6 +88,8 @@ def find_output_layer(objective: Objective, named: nn.Linear | None) -> tuple[nn
     require_finite(outputs)
     found = next((call.layer for call in reversed(calls) if call.gives(outputs)), None)
     layer = named if found is None else found
+    if layer is None and outputs.ndim > 2:
+        raise NotApplicableError("it needs one row of logits for each example, not pixel or token")
     if layer is None:
         raise NotApplicableError(
             "no Linear layer gives the model's outputs; if a scale, a softmax or the like follows "

@@ -1,11 +1,18 @@
 """Switching off, for a while, each of torch's shortcuts that would change a measure."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+from torch.utils._pytree import tree_map
+
+_CASTS = {"float": 4, "half": 2, "bfloat16": 2}  # to so many bytes
 
 
 @contextmanager
@@ -25,9 +32,55 @@ def exact_arithmetic(devices: Iterable[torch.device], *, recurrent: bool) -> Ite
         attention.set_fastpath_enabled(False)
         if recurrent:  # cuDNN cannot differentiate a recurrent layer in eval mode
             _set(stack, torch.backends.cudnn, "enabled", False)
+        # Checkpointed parts run as if they were not. One kind hides weights from autograd, and
+        # both would compute again outside of what is set up for a pass.
+        plainly = SimpleNamespace(apply=lambda function, _, *args: function(*args))
+        _set(stack, checkpoint, "CheckpointFunction", plainly)
+        _set(stack, checkpoint, "_checkpoint_hook", nullcontext)
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled; the import is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+class Widened(TorchFunctionMode):
+    """Computes in `dtype` wherever code asks for less, by a cast, an autocast or a tensor it holds.
+
+    `acted` says whether any did, and `names` has the operations that were seen.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.acted = dtype, False
+        self.names: set[str] = set()
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        self.names.add(name := operation_name(func))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                torch.set_autocast_enabled(kind, False)  # until the model's own context ends
+                self.acted = True
+        if _CASTS.get(name, 8) < self.dtype.itemsize:
+            self.acted = True
+            return args[0].to(self.dtype)
+        if getattr(func, "__name__", "") != "__get__":  # a copy's `requires_grad` may differ
+            args, kwargs = tree_map(self._wide, (args, kwargs))
+        return self._wide(func(*args, **(kwargs or {})))
+
+    def _wide(self, value: Any) -> Any:
+        kind = value.dtype if isinstance(value, Tensor) else value
+        if not isinstance(kind, torch.dtype) or not kind.is_floating_point:
+            return value
+        if kind.itemsize >= self.dtype.itemsize:
+            return value
+        self.acted = True
+        return value.to(self.dtype) if isinstance(value, Tensor) else self.dtype
+
+
+def operation_name(func: Any) -> str:
+    """The name of a torch function, method or property."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def _forbid_short_mantissas(stack: ExitStack) -> None:

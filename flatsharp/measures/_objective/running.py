@@ -1,0 +1,120 @@
+"""Running a borrowed model so that every pass computes one and the same function."""
+
+import random
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flatsharp.measures._objective.batches import Batch, map_tensors
+from flatsharp.measures._objective.calling import call, call_with_labels, main_output, own_loss
+from flatsharp.measures._objective.derivatives import leaves
+from flatsharp.measures._objective.precision import Widened
+from flatsharp.measures._objective.state import Slot, State, own_generators, rewound
+
+
+class Runner:
+    """Gives each pass the same global randomness, the same state and full precision."""
+
+    def __init__(
+        self, model: nn.Module, generators: list[torch.Generator], seed: int, *, labelled: bool
+    ) -> None:
+        tensors = chain(model.parameters(), model.buffers())
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        self.device = torch.device("cpu") if first is None else first.device
+        self.dtype = torch.float32 if first is None else first.dtype
+        self.model, self.own_generators = model, own_generators(model)
+        self.widens = False  # whether the model casts to less than `dtype`, which is then undone
+        self._labelled, self._generators, self._seed = labelled, generators, seed
+        self._state = State(model)
+        self._unsteady: list[Slot] = []
+
+    def placed(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
+        """An input on the model's device and, if it is floating-point, in the model's type."""
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.device, dtype, copy=copy)
+
+    def outputs(self, inputs: Any, examples: int, draw: int = 0) -> Tensor:
+        """The model's outputs in float64. One `draw` always gets the same global randomness."""
+        outputs = main_output(self._run(call, inputs, draw))
+        if examples == 1 and outputs.shape[:1] != (1,):  # the model ends in .squeeze()
+            outputs = outputs[None]
+        if outputs.shape[:1] != (examples,):
+            raise ValueError(
+                f"the model's outputs have shape {tuple(outputs.shape)} for {examples} targets: "
+                "inputs, outputs and targets must have one row for each example"
+            )
+        return outputs.double()
+
+    def with_labels(self, batch: Batch, draw: int = 0) -> tuple[Tensor, Tensor | None]:
+        """The model's own loss, and its logits if it returns them."""
+        return own_loss(self._run(call_with_labels, (batch.inputs, batch.targets, batch.key), draw))
+
+    def result(self, batch: Batch) -> Tensor:
+        """What a check of the model looks at: its outputs, or its own loss. It leaves no trace."""
+        with rewound(self.own_generators):
+            if self._labelled:
+                return self.with_labels(batch)[0].double()
+            return self.outputs(batch.inputs, len(batch))
+
+    def _run(self, function: Callable[[nn.Module, Any], Any], inputs: Any, draw: int) -> Any:
+        seed = self._seed + draw
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        self._state.restore(self._unsteady)
+        # The copy protects the data from a model that works in place.
+        inputs = map_tensors(lambda tensor: self.placed(tensor, copy=True), inputs)
+        with Widened(self.dtype) if self.widens else nullcontext():
+            return function(self.model, inputs)
+
+    def inspect(self, batches: list[Batch], originals: list[Tensor]) -> tuple[Batch, Tensor]:
+        """Learn the model's habits, on as few examples as it takes. Gives those and the result."""
+        first, last = batches[0], batches[-1]
+        sample = first[:2] if first.has_rows() else first
+        other = last[-2:] if last.has_rows() else last
+        hooks, writes = self._hooks(), self._writes()
+        try:
+            result, watch = self._watched(sample)
+        except Exception:  # it may take whole batches only; any other error comes again
+            self._state.restore(self._state.changed())
+            sample, other, watch = first, last, None
+        if watch is None:
+            result, watch = self._watched(sample)
+        self.widens = watch.acted
+        if leaves([result]) & set(map(id, originals)):
+            raise ValueError(
+                "the model reaches a parameter through a plain list, a closure or a stored view: "
+                "read it from its module in `forward`, or hold it in an nn.ParameterList"
+            )
+        result = result.detach()
+        if self._state.changed() or "data" in watch.names or writes != self._writes():
+            self.result(other)
+            drift = (self.result(sample) - result).abs().max()
+            changed = self._state.changed()
+            if drift > 1e-5 * result.abs().max():
+                names = [f"{module}.{key}".lstrip(".") for module, _, key in changed[:3]]
+                raise ValueError(
+                    f"the model changes its own state in eval mode ({', '.join(names) or 'weights'}"
+                    "), so its outputs depend on what it has seen before: update that state only "
+                    "`if self.training`; for quantisation observers, call "
+                    "model.apply(torch.ao.quantization.disable_observer)"
+                )
+            if hooks == self._hooks():  # otherwise it was setting itself up, as it should once
+                self._unsteady = changed  # a cache of the weights must not outlive them
+        return sample, result
+
+    def _watched(self, batch: Batch) -> tuple[Tensor, Widened]:
+        with torch.enable_grad(), Widened(self.dtype) as watch:
+            return self.result(batch), watch
+
+    def _hooks(self) -> int:
+        return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in self.model.modules())
+
+    def _writes(self) -> int:
+        return sum(weight._version for weight in self.model.parameters())

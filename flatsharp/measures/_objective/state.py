@@ -1,0 +1,95 @@
+"""What a model's forward pass changes in the model itself: counters, caches, running statistics."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Slot = tuple[str, bool, str]  # a module's name; whether this is a buffer; its own name
+CONTAINERS = (list, dict, set, deque)
+_TORCHS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_flat_weights_names"}
+
+
+class State:
+    """The buffers and plain attributes of every module, as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(model.named_modules())
+        self._saved = {slot: (value, _snapshot(value)) for slot, value in self._slots().items()}
+
+    def _slots(self) -> dict[Slot, Any]:
+        slots: dict[Slot, Any] = {}
+        for name, module in self._modules.items():
+            slots |= {(name, False, key): value for key, value in attributes(module).items()}
+            slots |= {(name, True, key): value for key, value in module._buffers.items()}
+        return slots
+
+    def changed(self) -> list[Slot]:
+        """Those that have been added, removed, replaced or written to."""
+        now, saved = self._slots(), self._saved
+        return [
+            slot
+            for slot in saved | now
+            if slot not in now or slot not in saved or not _same(now[slot], *saved[slot])
+        ]
+
+    def restore(self, slots: Iterable[Slot]) -> None:
+        """Put these back. Tensors are replaced, as a graph may still hold the present ones."""
+        for slot in slots:
+            module, key = self._modules[slot[0]], slot[2]
+            table = module._buffers if slot[1] else vars(module)
+            if slot not in self._saved:
+                table.pop(key, None)
+                continue
+            value, snapshot = self._saved[slot]
+            if isinstance(value, CONTAINERS):
+                refill(value, snapshot)
+            table[key] = _snapshot(snapshot) if isinstance(value, Tensor) else value
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's plain attributes, without those that torch keeps."""
+    return {key: value for key, value in vars(module).items() if key not in _TORCHS}
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Give a list, dict or set its old contents, in place: a hook may hold it too."""
+    if not _same(container, container, contents):
+        container.clear()
+        (container.update if hasattr(container, "update") else container.extend)(contents)
+
+
+def own_generators(model: nn.Module) -> list[torch.Generator]:
+    """The random generators that the model's modules hold."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in values if type(value) is torch.Generator]
+
+
+@contextmanager
+def rewound(generators: list[torch.Generator]) -> Iterator[None]:
+    """Take back what is drawn from these generators meanwhile."""
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, CONTAINERS) else value
+
+
+def _same(now: Any, value: Any, snapshot: Any) -> bool:
+    if now is not value or now is snapshot:
+        return now is value
+    if isinstance(now, Tensor):
+        return torch.equal(now, snapshot)
+    before, after = (c.values() if isinstance(c, dict) else c for c in (snapshot, now))
+    return [*map(id, before)] == [*map(id, after)]

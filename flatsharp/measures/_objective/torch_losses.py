@@ -1,0 +1,117 @@
+"""torch's own loss modules, taken apart into each example's terms and its share of the divisor."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+
+from flatsharp.measures._objective.losses import Loss, matched_targets, warn_of_probabilities
+
+_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BY_ROW = (nn.MultiMarginLoss, nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
+_BY_ELEMENT = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss, nn.KLDivLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss),
+)
+
+
+def is_torch_loss(loss: Any) -> bool:
+    """Whether this is one of torch's losses of (outputs, targets), with torch's own `forward`."""
+    if not isinstance(loss, nn.Module) or loss._forward_hooks or loss._forward_pre_hooks:
+        return False
+    forward = getattr(loss.forward, "__func__", None)
+    return any(forward is kind.forward for kind in (*_BY_CLASS, *_BY_ROW, *_BY_ELEMENT))
+
+
+class TorchLoss(Loss):
+    """What the module would give for all the data as one batch.
+
+    Classes lie along axis 1, as in torch. They lie along the last where only that fits the
+    labels, or with `classes_last`.
+    """
+
+    def __init__(self, module: Any, *, classes_last: bool = False) -> None:
+        self._module, self._reduction = copy.deepcopy(module).double(), module.reduction
+        self._module.reduction, self._classes_last = "none", classes_last
+        if isinstance(module, nn.CrossEntropyLoss):
+            self.name = "cross_entropy"
+        elif isinstance(module, nn.MSELoss):
+            self.name = "mse"
+
+    def divisor(self, shares: float) -> float:
+        return 1 if self._reduction == "sum" else shares
+
+    def shares(self, targets: Tensor) -> Tensor:
+        module, terms = self._module, math.prod(targets.shape[1:])
+        if self._reduction in ("sum", "batchmean") or isinstance(module, _BY_ROW):
+            terms = 1
+        elif isinstance(module, _BY_CLASS) and targets.is_floating_point():
+            terms = math.prod(targets.shape[2:])
+        elif isinstance(module, _BY_CLASS):
+            labels = targets.long().reshape(len(targets), -1)
+            counted = (labels != module.ignore_index).double()
+            if (weight := module.weight) is not None:
+                counted *= weight.to(labels.device)[labels.clamp(0, len(weight) - 1)]
+            if self._reduction == "mean":
+                return counted.sum(1)
+            if (counted != 1).any():
+                warnings.warn(
+                    "under reduction='none' the loss is divided by the number of labels, where "
+                    "torch's mean divides by the class weights of those that are not ignored: if "
+                    "the model was trained on torch's mean, pass reduction='mean'",
+                    stacklevel=1,
+                )
+        return terms * super().shares(targets)
+
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        module = self._module.to(outputs.device)
+        if isinstance(module, nn.CrossEntropyLoss) and outputs.ndim == 2:
+            warn_of_probabilities(outputs)
+        if isinstance(module, _BY_CLASS) and not targets.is_floating_point():
+            return self._labels(outputs, targets.long())
+        if isinstance(module, nn.MultiMarginLoss | nn.MultiLabelMarginLoss):
+            return targets.long()
+        if isinstance(module, _BY_CLASS) and (
+            targets.shape != outputs.shape or isinstance(module, nn.NLLLoss)
+        ):
+            raise TypeError(
+                f"class labels must be integers, not {targets.dtype}: convert them with .long()"
+            )
+        return matched_targets(outputs, targets, type(module).__name__)
+
+    def _labels(self, logits: Tensor, labels: Tensor) -> Tensor:
+        shapes = [(len(logits), *logits.shape[2:]), tuple(logits.shape[:-1])]
+        if labels.shape not in shapes and labels.shape[1:2] == (1,):
+            labels = labels.squeeze(1)
+        if logits.ndim < 2 or labels.shape not in shapes:
+            raise ValueError(
+                f"the labels have shape {tuple(labels.shape)} and the logits "
+                f"{tuple(logits.shape)}: give one class index for each example, pixel or token"
+            )
+        classes, weight = logits.shape[self._class_axis(logits, labels)], self._module.weight
+        if weight is not None and weight.shape != (classes,):
+            raise ValueError(
+                f"the loss has {len(weight)} class weights for {classes} classes: give one for each"
+            )
+        outside = ((labels < 0) | (labels >= classes)) & (labels != self._module.ignore_index)
+        if outside.any():
+            label = int(labels[outside][0])
+            raise ValueError(
+                f"the label {label} is out of range for {classes} classes: labels run from 0 to "
+                f"{classes - 1}; if it marks what is to be ignored, set ignore_index={label}"
+            )
+        return labels
+
+    def _class_axis(self, logits: Tensor, labels: Tensor) -> int:
+        if self._classes_last and logits.shape[:-1] == labels.shape:
+            return -1
+        return 1 if logits.shape[2:] == labels.shape[1:] else -1
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        examples = len(outputs)
+        by_label = isinstance(self._module, _BY_CLASS) and not targets.is_floating_point()
+        if by_label and self._class_axis(outputs, targets) == -1:
+            outputs, targets = outputs.flatten(0, -2), targets.flatten()
+        return self._module(outputs, targets).reshape(examples, -1).sum(1)
