@@ -39,10 +39,10 @@ class FisherRao(OnePass):
         with torch.enable_grad():
             loss = self._objective.loss.apart(outputs, targets).sum()
         products = gradients([loss], [outputs])[0] * outputs.detach()
-        self._sums.append(_squares(products.reshape(len(outputs), -1).sum(1), shares))
+        self._sum = self._sum + _squares(products.reshape(len(outputs), -1).sum(1), shares)
 
     def result(self) -> Measurement:
-        return Measurement((self._depth + 1) * math.sqrt(self._objective.mean(self._sums)))
+        return Measurement((self._depth + 1) * math.sqrt(self._sum / self._objective.count))
 
 
 @register.measure("fisher_rao_exact", label="Fisher-Rao (exact)", takes="objective", cost=3.5)
@@ -52,14 +52,16 @@ def fisher_rao_exact(objective: Objective) -> Measurement:
     One Jacobian-vector product gives a whole batch. It is taken as the derivative in u of
     ⟨∇θ Σ u_n·ℓ_n, θ⟩, because many of torch's layers have no forward mode.
     """
-    sums, theta = [], [weight.detach() for weight in objective.weights]
+    theta = [weight.detach() for weight in objective.weights]
+
+    def squares(index: int) -> Tensor:
+        losses = objective.loss.apart(*objective.outputs_and_targets(index), of_outputs=False)
+        ones = torch.ones_like(losses, requires_grad=True)
+        gradient = gradients([losses], objective.weights, [ones], again=True)
+        return _squares(gradients(gradient, [ones], theta)[0], objective.shares(index))
+
     with objective.twice_differentiable():
-        for index in objective.indices():
-            losses = objective.loss.apart(*objective.outputs_and_targets(index), of_outputs=False)
-            ones = torch.ones_like(losses, requires_grad=True)
-            gradient = gradients([losses], objective.weights, [ones], again=True)
-            sums.append(_squares(gradients(gradient, [ones], theta)[0], objective.shares(index)))
-    return Measurement(math.sqrt(objective.mean(sums)))
+        return Measurement(math.sqrt(objective.mean(map(squares, objective.indices()))))
 
 
 def _squares(products: Tensor, shares: Tensor) -> Tensor:

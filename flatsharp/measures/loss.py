@@ -23,13 +23,13 @@ class OnePass:
 
     def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
         self._objective = objective
-        self._sums: list[Tensor] = []
+        self._sum = torch.zeros((), dtype=torch.float64)
 
     def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
-        self._sums.append(self._objective.loss.each(outputs, targets).detach().sum())
+        self._sum = self._sum + self._objective.loss.each(outputs, targets).detach().sum()
 
     def result(self) -> Measurement:
-        return Measurement(self._objective.mean(self._sums))
+        return Measurement(float(self._sum) / self._objective.count)
 
 
 def one_pass(

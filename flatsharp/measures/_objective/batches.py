@@ -187,6 +187,6 @@ def chunks(batch: Batch, device: torch.device, weights: int, outputs: int) -> li
         budget = CHUNK * (min(torch.get_num_threads(), 8) if device.type == "cpu" else 8)
         fit = budget / max(math.prod(features.shape[1:]), 1)
         rows, least = int(min(max(fit, min(fit * min(weights // 2**20, 8), 128), 8), 2048)), 8
-    rows = min(rows, max(max(OUTPUTS, weights // 16) // max(outputs, 1), least))
+    rows = min(rows, max(max(OUTPUTS, weights // 32) // max(outputs, 1), least))
     parts = math.ceil(len(batch) / rows)
     return [batch[len(batch) * i // parts : len(batch) * (i + 1) // parts] for i in range(parts)]

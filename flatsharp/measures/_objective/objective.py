@@ -1,6 +1,6 @@
 """A model, its data and a loss, seen as one function L(θ). Every measure starts here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import chain
@@ -188,9 +188,9 @@ class Objective:
         outputs = self.loss.outputs(self._runner, batch, index)
         if index not in self._targets:
             require_finite(outputs)
-            targets = self.loss.prepare(outputs.detach(), batch.targets.to(outputs.device))
+            targets = self.loss.prepare(outputs.detach(), given := batch.targets.to(outputs.device))
             self.loss.check(outputs.detach(), targets)
-            self._targets[index] = targets
+            self._targets[index] = given if targets.is_set_to(given) else targets  # see `mean`
         return outputs, self._targets[index]
 
     def losses(self, index: int) -> Tensor:
@@ -201,13 +201,17 @@ class Objective:
         """Each example's part of `count`, for one batch. Its own loss is its term over this."""
         return self._shares[index].to(self.device) * (self.count / self._total)
 
-    def mean(self, sums: Sequence[Tensor]) -> float:
-        """A sum for each batch, over `count`. The host waits only here."""
-        return float(torch.stack(list(sums)).sum()) / self.count
+    def mean(self, sums: Iterable[Tensor]) -> float:
+        """A sum for each batch, over `count`. The host waits only here.
+
+        Pass a generator: a small tensor kept from each batch splits the heap between the large
+        ones, and at 50,000 classes memory then grows with the data.
+        """
+        return float(sum(sums)) / self.count
 
     def mean_loss(self) -> float:
         """L at the present weights."""
-        return self.mean([self.losses(index).sum() for index in self.indices()])
+        return self.mean(self.losses(index).sum() for index in self.indices())
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
         """L and, in float64, ∇L at the present weights."""
@@ -215,13 +219,15 @@ class Objective:
         return loss, self.flatten(parts) / self.count
 
     def _loss_and_summed_gradient(self) -> tuple[float, list[Tensor]]:
-        sums, totals = [], [torch.zeros_like(w, dtype=torch.float64) for w in self.weights]
+        totals = [torch.zeros_like(weight, dtype=torch.float64) for weight in self.weights]
+
+        def add(index: int) -> Tensor:
+            loss = self.losses(index).sum()
+            torch._foreach_add_(totals, gradients([loss], self.weights))
+            return loss.detach()
+
         with self.differentiable():
-            for index in self.indices():
-                loss = self.losses(index).sum()
-                torch._foreach_add_(totals, gradients([loss], self.weights))
-                sums.append(loss.detach())
-        return self.mean(sums), totals
+            return self.mean(map(add, self.indices())), totals
 
     @cached_property
     def base_loss(self) -> float:
