@@ -123,7 +123,8 @@ class Curvature:
         """
         key = draws, steps = whole_number("draws", draws), whole_number("steps", steps)
         if key not in self._densities:
-            generator, rules = stream(self._seed, "density"), []
+            generator = stream(self._seed, "density")
+            rules: list[np.ndarray] = []
             with self._working("density") as objective:
                 products = Hessian(objective)
                 while many := range(min(products.together, draws - len(rules))):
