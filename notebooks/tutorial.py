@@ -7,12 +7,15 @@
 # ---
 
 # %% [markdown]
-# # Measure your own model, and train it with SAM
+# # Is a regularised network flatter? Measure your own
 #
-# This takes under a minute, and uses only `flatsharp.measure`, `flatsharp.SAM` and
-# `flatsharp.expected_calibration_error`. Put your own model and data in place of these.
+# We train one small network three ways, and ask which is sharpest. It takes under a minute, and
+# uses `flatsharp.SAM`, `measure`, `compare` and `hessian`. Put your own model and data in place of
+# these.
 
 # %%
+from functools import partial
+
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
@@ -23,75 +26,120 @@ from torch.utils.data import DataLoader, TensorDataset
 import flatsharp
 
 digits = load_digits()
-x, y = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
-loader = DataLoader(TensorDataset(x[:500], y[:500]), batch_size=50, shuffle=True)
+x, y = torch.tensor(digits.images / 16, dtype=torch.float32), torch.tensor(digits.target)
+data, held_out = (x[:500], y[:500]), (x[500:], y[500:])
 
 # %% [markdown]
-# ## Train
+# ## Train, with and without SAM
 #
 # SAM wraps any optimiser. Its `step` takes a closure, and calls it twice: at the weights, and at a
 # distance `rho` uphill. Given `model`, only the first pass updates batch-norm statistics.
+#
+# Each network stops at the first step at which its loss on the clean training images is under
+# `until`. The augmentation is Gaussian noise on the pixels.
 
 
 # %%
-def train(rho: float) -> nn.Module:
+def backward(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    loss = nn.functional.cross_entropy(model(inputs), targets)
+    loss.backward()
+    return loss
+
+
+def train(until: float, noise: float = 0, rho: float = 0) -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     if rho:
         optimizer = flatsharp.SAM(optimizer, rho=rho, model=model)
-
-    def step(inputs: torch.Tensor, targets: torch.Tensor) -> None:
-        def closure() -> torch.Tensor:
-            loss = nn.functional.cross_entropy(model(inputs), targets)
-            loss.backward()
-            return loss
-
-        optimizer.zero_grad()
-        optimizer.step(closure)
-
-    for _ in range(30):
-        for batch in loader:
-            step(*batch)
+    for _ in range(300):
+        for inputs, targets in DataLoader(TensorDataset(*data), batch_size=50, shuffle=True):
+            inputs = inputs + noise * torch.randn_like(inputs)
+            optimizer.zero_grad()
+            optimizer.step(partial(backward, model, inputs, targets))
+            if nn.functional.cross_entropy(model(data[0]), data[1]) < until:
+                return model
     return model
 
 
-models = {"SGD": train(rho=0), "SAM": train(rho=0.1)}
+models = {
+    "baseline": train(until=0.03),
+    "augmented": train(until=0.03, noise=0.3),
+    "SAM": train(until=0.03, rho=0.2),
+}
 
 # %% [markdown]
-# ## Measure
+# ## `measure` one network
 #
 # With no names you get the loss and the paper's three measures. The model is measured in eval mode,
-# and handed back as it was.
+# and handed back as it was. The data may also be a DataLoader, and `loss=` the one you trained on.
 
 # %%
-flatsharp.measure(models["SGD"], loader)
+flatsharp.measure(models["baseline"], data)
 
 # %% [markdown]
 # Ask for others by name, and set their radii or draws in `options`. An estimate comes with its
 # standard error, and Lanczos says whether it converged. `docs/measures.md` lists them all.
 
 # %%
-names = ["loss", "fisher_rao", "relative_flatness", "hessian_top_eigenvalue", "hessian_trace"]
-options = {"hessian_trace": {"draws": 50}}
-reports = {name: flatsharp.measure(m, loader, names, options=options) for name, m in models.items()}
-pd.concat({name: report.to_frame() for name, report in reports.items()})
+names = ["hessian_top_eigenvalue", "hessian_trace"]
+flatsharp.measure(models["baseline"], data, names, options={"hessian_trace": {"draws": 50}})
 
 # %% [markdown]
-# Read sharpness beside the loss: all these measures shrink as the loss does. And this is one seed;
-# the numbered notebooks show how to compare over many.
+# ## `compare` them at equal loss
+#
+# Sharpness falls with the loss. Here is the baseline beside itself, trained for longer: it looks
+# flatter, and `compare` warns that the table cannot be read so.
 
 # %%
-values = pd.DataFrame(
-    {name: {m: report[m].value for m in names} for name, report in reports.items()}
-)
-values.plot.barh(logx=True, color=["#000000", "#0072B2"], xlabel="value", figsize=(6, 2.5))
+names = ["fisher_rao", "relative_flatness", "hessian_top_eigenvalue"]
+flatsharp.compare({"baseline": models["baseline"], "for longer": train(until=0.01)}, data, names)
+
+# %% [markdown]
+# Our three networks stopped at nearly the same loss. `equal_loss=True` closes what gap is left, by
+# scaling each one's logits down to the largest of the losses. A `logit_scale` near 1 shows that
+# little had to be done.
+
+# %%
+table = flatsharp.compare(models, data, names, equal_loss=True)
+table
+
+# %% [markdown]
+# ## The whole `hessian`
+#
+# Most eigenvalues lie near zero, and a few stand far out. These are the spectra of the baseline and
+# the augmented network, at equal loss.
+
+# %%
+hessians = {name: flatsharp.hessian(models[name], data) for name in ("baseline", "augmented")}
+_, ax = plt.subplots(figsize=(7, 3), layout="constrained")
+for (name, h), colour in zip(hessians.items(), ["#000000", "#D55E00"], strict=True):
+    h.plot(ax, width=0.02, label=name, color=colour)
 plt.show()
 
 # %% [markdown]
-# ## Calibration
+# `eigenpairs` gives the outliers to 0.1%, with their directions in weight space. For anything else,
+# `h.operator` goes into SciPy's solvers.
 
 # %%
-with torch.no_grad():
-    logits = {name: model.eval()(x[500:]) for name, model in models.items()}
-{name: flatsharp.expected_calibration_error(z, y[500:]) for name, z in logits.items()}
+pd.DataFrame({name: h.eigenpairs(5)[0] for name, h in hessians.items()}, index=range(1, 6))
+
+# %% [markdown]
+# `traces` says in which parameters the curvature lies.
+
+# %%
+pd.concat({name: h.traces() for name, h in hessians.items()}, axis="columns")
+
+# %% [markdown]
+# ## What we found
+#
+# This is one seed on one small task. The numbered notebooks compare over many.
+
+# %%
+for name, model in models.items():
+    logits = model(held_out[0]).detach()
+    accuracy = (logits.argmax(1) == held_out[1]).float().mean()
+    error = flatsharp.expected_calibration_error(logits, held_out[1])
+    print(f"{name}: held-out accuracy {accuracy:.1%}, calibration error {error:.3f}.")
+for name in names:
+    print(f"By {name}, flattest first: {', '.join(table[name].sort_values().index)}.")

@@ -171,7 +171,7 @@ class Curvature:
         width = None if width is None else positive_number("width", width)
         nodes, weights = self.density(draws, steps)
         width = width or 0.01 * (max(np.ptp(nodes), abs(nodes).max()) or 1)
-        grid = np.unique(np.round(nodes / width * 5)[:, None] + np.arange(-30, 31)) * width / 5
+        grid = np.unique(np.round(nodes / width * 5)[:, None] + np.arange(-40, 41)) * width / 5
         peak = 1 / (width * math.sqrt(2 * math.pi))
         curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
         if ax is None:

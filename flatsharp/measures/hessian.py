@@ -1,5 +1,6 @@
 """Products with the Hessian of the mean loss (Pearlmutter, 1994), and the measures made of them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -9,21 +10,29 @@ from torch import Tensor
 
 from flatsharp import register
 from flatsharp.errors import positive_number
-from flatsharp.measures._objective.derivatives import gradients
-from flatsharp.measures._objective.fast_layers import fast_layers
+from flatsharp.measures._objective.derivatives import gradients, graph_nodes
+from flatsharp.measures._objective.fast_layers import fast_layers, gradient_graph
 from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures._objective.randomness import normal_like
 from flatsharp.measures._spectrum import hutchinson, lanczos_top
 from flatsharp.measures.results import Measurement
 from flatsharp.register import Count, Draws, Positive
 
+HELD_BYTES = 2**30  # the most that the graphs of all batches may take, to be kept between products
+
 
 class Hessian:
-    """∇²L as an operator on flat vectors. It holds the graph of one batch at a time."""
+    """∇²L as an operator on flat vectors.
+
+    It keeps the graphs of all the batches if they fit in `HELD_BYTES`, and otherwise the last one.
+    """
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._held: dict[int, list[Tensor]] = {}
+        self._room: list[list[list[Tensor]]] = []  # for each vector, a direction and a total
+        self._sizes: list[int] = []
+        self._bytes = 0.0 if objective.theta.is_cpu else math.inf  # a card has less to spare
 
     def times(self, vector: Tensor) -> Tensor:
         """H·v, in float64."""
@@ -31,10 +40,21 @@ class Hessian:
 
     def times_each(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """H·v for several vectors, which share each batch's forward and backward pass."""
-        totals = [torch.zeros_like(vector, dtype=torch.float64) for vector in vectors]
-        for which, product in self._batch_products(vectors):
-            totals[which] += product
-        return [total.div_(self._objective.count) for total in totals]
+        objective, weights = self._objective, self._objective.weights
+        if len(self._room) < len(vectors):  # fresh memory is slow to touch
+            self._room = [[[*map(torch.empty_like, weights)] for _ in range(2)] for _ in vectors]
+        room = self._room[: len(vectors)]
+        for vector, (direction, total) in zip(vectors, room, strict=True):
+            torch._foreach_copy_(direction, objective.unflatten(vector))
+            torch._foreach_zero_(total)
+        for index in objective.indices():
+            for direction, total in room:
+                product = gradients(self._gradient(index), weights, direction, keep=True)
+                torch._foreach_add_(total, product)
+        results = [torch.empty_like(vector, dtype=torch.float64) for vector in vectors]
+        for result, (_, total) in zip(results, room, strict=True):
+            torch._foreach_copy_(objective.unflatten(result), total)
+        return [result.div_(objective.count) for result in results]
 
     def forms(self, generator: torch.Generator, draws: int) -> Iterator[np.ndarray]:
         """For each draw of random signs v, the terms of vᵀ·H·v summed by parameter."""
@@ -52,24 +72,30 @@ class Hessian:
         """How many vectors to take at once: they fit in about half a gigabyte."""
         return min(max(2**25 // len(self._objective.theta), 1), 10)
 
-    def _batch_products(self, vectors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-        objective, weights = self._objective, self._objective.weights
-        directions = [self._like_weights(vector) for vector in vectors]
-        for index in objective.indices():
-            for which, direction in enumerate(directions):
-                product = gradients(self._gradient(index), weights, direction, keep=True)
-                yield which, objective.flatten(product)
-
     def _gradient(self, index: int) -> list[Tensor]:
+        objective = self._objective
         if index not in self._held:
-            self._held.clear()
-            loss = self._objective.losses(index).sum()
-            self._held[index] = gradients([loss], self._objective.weights, again=True)
+            if self._bytes > HELD_BYTES:
+                self._held.clear()
+            self._held[index] = gradient_graph(objective.losses(index).sum(), objective.weights)
+            if self._bytes <= HELD_BYTES:  # as projected, if the batches to come are alike
+                self._sizes.append(_saved_bytes(self._held[index], objective.weights))
+                self._bytes = sum(self._sizes) / len(self._sizes) * len(objective.batches)
         return self._held[index]
 
-    def _like_weights(self, vector: Tensor) -> list[Tensor]:
-        parts = zip(self._objective.weights, self._objective.unflatten(vector), strict=True)
-        return [torch.empty_like(weight).copy_(part) for weight, part in parts]
+
+def _saved_bytes(tensors: list[Tensor], weights: list[Tensor]) -> int:
+    """The memory that the graph behind these tensors keeps alive, besides the weights."""
+    kept = [*tensors]
+    for node in graph_nodes(tensors):
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                saved = getattr(node, name)
+                kept += saved if isinstance(saved, tuple) else [saved]
+    dense = (each for each in kept if isinstance(each, Tensor) and each.layout == torch.strided)
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in map(Tensor.untyped_storage, dense)}
+    own = {weight.untyped_storage().data_ptr() for weight in weights}
+    return sum(size for place, size in sizes.items() if place not in own)
 
 
 @register.measure(

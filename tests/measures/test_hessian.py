@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from torch import nn
 
-from flatsharp import measure
+from flatsharp import hessian, measure
 from flatsharp.measures._objective.fast_layers import fast_layers
 from flatsharp.measures._objective.objective import objective_of
 from flatsharp.measures._spectrum import lanczos_top
@@ -97,6 +97,7 @@ def test_against_the_dense_hessian(cnn, images, dense, size):
     "geometry",
     [
         {"stride": 2, "padding": 1},
+        {"stride": (3, 2), "padding": (2, 0)},
         {"dilation": 2, "padding": (2, 1), "groups": 2, "bias": False},
         {"padding": "same"},
         {"padding": 1, "padding_mode": "reflect"},
@@ -124,6 +125,55 @@ def test_products_through_the_rerouted_layers(images, dense, geometry, frozen):
         with objective.twice_differentiable(), fast_layers(model):
             torch.testing.assert_close(Hessian(objective).times(vector), expected)
         assert not any("forward" in vars(module) for module in model)
+
+
+@given(
+    examples=st.integers(1, 3),
+    channels=st.integers(1, 3),
+    sides=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    stride=st.integers(1, 2),
+)
+def test_rerouted_layers_of_any_shape(examples, channels, sides, kernel, stride):
+    padding = [side // 2 for side in kernel]
+    model = nn.Sequential(
+        nn.BatchNorm2d(2),
+        nn.Conv2d(2, channels, kernel, stride, padding),
+        nn.BatchNorm2d(channels),
+        nn.Tanh(),
+        nn.Flatten(),
+    ).double()
+    model(torch.randn(8, 2, 4, 4).double() + 2)
+    x, weights = torch.randn(examples, 2, *sides).double(), list(model.parameters())
+    outputs, parts = model.eval()(x), [torch.randn_like(weight) for weight in weights]
+    gradient = torch.autograd.grad(outputs.square().mean(), weights, create_graph=True)
+    expected = torch.autograd.grad(gradient, weights, parts)
+    vector, expected = (torch.cat([t.flatten() for t in ts]).numpy() for ts in (parts, expected))
+    assert hessian(model, (x, 0 * outputs), loss="mse").operator @ vector == approx(expected)
+
+
+def test_a_weight_that_is_shared_or_computed_keeps_its_second_derivative(images, dense):
+    first, second, third = (nn.Conv2d(2, 2, 3, padding=1) for _ in range(3))
+    second.weight = first.weight
+    third.register_forward_pre_hook(lambda layer, _: setattr(layer, "weight", layer.root**3))
+    third.root = third._parameters.pop("weight")
+    model = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), third, nn.Flatten()).double()
+    truth = dense(model, *images)
+    vector = torch.randn_like(truth.theta)
+    _, expected = torch.autograd.functional.vhp(truth.mean_loss, truth.theta, vector)
+    assert hessian(model, images).operator @ vector.numpy() == approx(expected.numpy())
+
+
+@pytest.mark.parametrize(("budget", "passes"), [(2**30, 3), (20_000, 6), (0, 6)])
+def test_graphs_are_kept_between_products_if_all_fit(monkeypatch, cnn, images, budget, passes):
+    monkeypatch.setattr("flatsharp.measures.hessian.HELD_BYTES", budget)
+    with objective_of(cnn, 3 * [images]) as objective, objective.twice_differentiable():
+        objective.losses(0)  # the first run has checks of its own
+        products, calls, vector = Hessian(objective), [], torch.randn_like(objective.theta)
+        with cnn.register_forward_hook(lambda *_: calls.append(len(products._held))):
+            assert torch.equal(products.times(vector), products.times(vector))
+    assert len(calls) == passes
+    assert passes == 3 or max(calls) == 0
 
 
 @pytest.mark.filterwarnings("ignore")

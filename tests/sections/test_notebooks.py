@@ -76,4 +76,5 @@ def test_a_failed_notebook_is_kept_beside_the_last_good_one(tmp_path, line, caus
 def test_the_tutorial(tmp_path):
     execute(Call(SHIPPED / "notebooks" / "tutorial.py", "tutorial"), tmp_path)
     text = (tmp_path / "tutorial.ipynb").read_text()
-    assert all(word in text for word in ("image/png", "converged"))
+    assert all(word in text for word in ("image/png", "converged", "logit_scale"))
+    assert "<td>NaN" not in text

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flatsharp.measures._objective.derivatives import gradients, graph_nodes
+
 
 @contextmanager
 def fast_layers(model: nn.Module) -> Iterator[None]:
@@ -31,14 +33,22 @@ def fast_layers(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def gradient_graph(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """The gradient, only to be differentiated: its value lacks the rerouted convolutions' terms."""
+    for node in graph_nodes([loss]):
+        if hasattr(node, "spare"):
+            node.spare = True
+    return gradients([loss], weights, again=True)
+
+
 def _is_padded_plainly(layer: nn.Conv2d) -> bool:
     return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
-    scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
-    shift = (0 if layer.bias is None else layer.bias) - layer.running_mean * scale
-    return (input * scale[:, None, None]).add_(shift[:, None, None])
+    bias = torch.zeros_like(layer.weight) if layer.bias is None else layer.bias
+    statistics = (layer.running_mean, layer.running_var, layer.eps)
+    return _Norm.apply(input, layer.weight, bias, statistics)
 
 
 def _convolve(layer: nn.Conv2d, input: Tensor) -> Tensor:
@@ -53,7 +63,17 @@ def _pull_back(
     slope: Tensor, input: Tensor, weight: Tensor, geometry: tuple, wanted: tuple[bool, ...]
 ) -> tuple:
     """The gradients in the input and in the weight, each None unless wanted."""
+    if not any(wanted):
+        return None, None
     stride, padding, dilation, groups = geometry
+    if wanted[1] and slope.is_cpu and slope.shape[2:].numel() <= 4 and groups == 1 == max(dilation):
+        # On maps this small, oneDNN's gradient in a wide layer's weight takes four times as long.
+        patches = functional.pad(input, (padding[1], padding[1], padding[0], padding[0]))
+        for axis in (2, 3):
+            patches = patches.unfold(axis, weight.shape[axis], stride[axis - 2])
+        in_weight = torch.tensordot(slope, patches.movedim(1, -1), ([0, 2, 3], [0, 1, 2]))
+        in_input, _ = _pull_back(slope, input, weight, geometry, (wanted[0], False))
+        return in_input, in_weight.movedim(-1, 1)
     found = torch.ops.aten.convolution_backward(
         slope, input, weight, None, stride, padding, dilation, False, (0, 0), groups,
         (*wanted, False),
@@ -65,13 +85,14 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, geometry: tuple) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.geometry = geometry
+        ctx.geometry, ctx.spare = geometry, False
         return functional.conv2d(input, weight, None, *geometry)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple:
-        wanted = ctx.needs_input_grad[:2]
-        return *_ConvolutionGradient.apply(slope, *ctx.saved_tensors, ctx.geometry, wanted), None
+        (input, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        spare = ctx.spare and torch.is_grad_enabled() and wanted[1] and weight.is_leaf
+        return *_ConvolutionGradient.apply(slope, input, weight, ctx.geometry, wanted, spare), None
 
 
 class _ConvolutionGradient(torch.autograd.Function):
@@ -79,12 +100,21 @@ class _ConvolutionGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, slope: Tensor, input: Tensor, weight: Tensor, geometry: tuple, wanted: tuple
+        ctx: Any,
+        slope: Tensor,
+        input: Tensor,
+        weight: Tensor,
+        geometry: tuple,
+        wanted: tuple,
+        spare: bool,
     ) -> tuple:
         ctx.save_for_backward(slope, input, weight)
         ctx.geometry = geometry
         ctx.set_materialize_grads(False)
-        return _pull_back(slope, input, weight, geometry, wanted)
+        if not spare:
+            return _pull_back(slope, input, weight, geometry, wanted)
+        in_input, _ = _pull_back(slope, input, weight, geometry, (wanted[0], False))
+        return in_input, weight.new_zeros(()).expand_as(weight)
 
     @staticmethod
     def backward(ctx: Any, input_step: Tensor | None, weight_step: Tensor | None) -> tuple:
@@ -105,4 +135,50 @@ class _ConvolutionGradient(torch.autograd.Function):
             ctx.geometry,
             wanted,
         )
-        return in_slope, in_input, in_weight, None, None
+        return in_slope, in_input, in_weight, None, None, None
+
+
+def _normalised(input: Tensor, weight: Tensor, bias: Tensor, statistics: tuple) -> Tensor:
+    mean, variance, eps = statistics
+    return functional.batch_norm(input, mean, variance, weight, bias, eps=eps)
+
+
+def _norm_pull_back(slope: Tensor, input: Tensor, weight: Tensor, statistics: tuple) -> tuple:
+    """The gradients in the input, the weight and the bias, from one kernel."""
+    mean, variance, eps = statistics
+    scale = (variance + eps).rsqrt()
+    return torch.ops.aten.native_batch_norm_backward(
+        slope, input, weight, mean, variance, mean, scale, False, eps, (True, True, True)
+    )
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, statistics: tuple) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        ctx.statistics = statistics
+        return _normalised(input, weight, bias, statistics)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple:
+        return *_NormGradient.apply(slope, *ctx.saved_tensors, ctx.statistics), None
+
+
+class _NormGradient(torch.autograd.Function):
+    """Likewise, but a step in the input is not moved by the mean."""
+
+    @staticmethod
+    def forward(ctx: Any, slope: Tensor, input: Tensor, weight: Tensor, statistics: tuple) -> tuple:
+        ctx.save_for_backward(slope, input, weight)
+        ctx.statistics = statistics
+        return _norm_pull_back(slope, input, weight, statistics)
+
+    @staticmethod
+    def backward(ctx: Any, input_step: Tensor, weight_step: Tensor, bias_step: Tensor) -> tuple:
+        slope, input, weight = ctx.saved_tensors
+        mean, variance, eps = ctx.statistics
+        in_slope = _normalised(input, weight_step, bias_step, ctx.statistics)
+        in_slope.addcmul_(input_step, (weight * (variance + eps).rsqrt())[:, None, None])
+        uncentred = (torch.zeros_like(mean), variance, eps)
+        in_input, in_weight, _ = _norm_pull_back(slope, input_step, weight_step, uncentred)
+        return in_slope, in_input, in_weight, None
