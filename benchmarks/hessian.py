@@ -30,6 +30,8 @@ STEPS = 20  # of the density's one draw
 
 
 def rows() -> Iterator[Row]:
+    pair = torch.ones(1, 1), torch.tensor([0])
+    curvlinops(nn.Linear(1, 2), [pair]).matvec(np.ones(4, np.float32))  # lazy imports
     for network in NETWORKS:
         model, data = network.fitted()
         five, answers = eigenpairs(model, data)

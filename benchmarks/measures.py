@@ -24,7 +24,7 @@ from flatsharp.measures.api import ONE_PASS
 
 def passes() -> Iterator[Row]:
     for network in NETWORKS:
-        model, data = network.build(), network.batches(2)
+        model, data = network.build(), network.batches(4)
         measure(model, network.batches(1, 2), [*ONE_PASS, "gradient_norm"])  # lazy imports
         yield against_forward(model, data, ONE_PASS, limit=1.1).on(network.name)
         yield against_forward(model, data, ["sam_sharpness_linear"], limit=4).on(network.name)

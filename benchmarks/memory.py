@@ -28,7 +28,7 @@ others = partial(defaults, measures=["loss", "relative_flatness", "sam_sharpness
 def rows() -> Iterator[Row]:
     """Each piece of work runs in a new process, whose memory no earlier work has grown."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload(["benchmarks.measures"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
 
         def cost(*arguments: object) -> tuple[float, int]:
