@@ -63,20 +63,20 @@ def compare(
         raise TypeError("models must be a dict of one or more by name, like {'sgd': a, 'sam': b}")
     if not isinstance(equal_loss, bool):
         raise TypeError(f"equal_loss must be True or False, not {equal_loss!r}")
-    if equal_loss and (loss == "mse" or isinstance(loss, WITHOUT_LOGITS)):
-        raise NotApplicableError(
-            f"equal_loss scales logits, and the loss {loss!r} takes none: leave equal_loss out, "
-            "and compare checkpoints that were saved at the same loss"
-        )
     names = None if measures is None else ["loss", *_names(measures)]
     data = _one_draw(data, whole_number("seed", seed, 0))
     take = partial(measure, data=data, loss=loss, seed=seed, options=options, progress=progress)
     losses, ways, scales, reports = {}, {}, dict.fromkeys(models, 1.0), {}
     for name, model in models.items() if equal_loss else ():
         with _naming(name):
-            losses[name] = take(model, measures="loss")["loss"].value
             with objective_of(model, data, loss, seed) as objective:
+                if objective.loss.name in ("mse", "model") or isinstance(loss, WITHOUT_LOGITS):
+                    raise NotApplicableError(
+                        "equal_loss scales logits, and this loss is not known to take any: leave "
+                        "equal_loss out, and compare checkpoints that were saved at the same loss"
+                    )
                 ways[name] = logit_scale_of(objective)
+            losses[name] = take(model, measures="loss")["loss"].value
     if not all(way.in_weights for way in ways.values()):  # one convention for the whole table
         ways = {name: replace(way, in_weights=False) for name, way in ways.items()}
     for name, way in ways.items():

@@ -58,10 +58,7 @@ class Curvature:
     def __init__(self, kept: KeptObjective, seed: int) -> None:
         self._kept, self._seed = kept, seed
         self._densities: dict[tuple[int, int], np.ndarray] = {}
-        with kept.resumed("") as objective:
-            names = {id(weight): name for name, weight in objective.model.named_parameters()}
-            self.shapes = {names[id(weight)]: weight.shape for weight in objective.weights}
-            self._objective, self.size = objective, len(objective.theta)
+        self.shapes, self.size = kept.shapes, len(kept.objective.theta)
 
     def __repr__(self) -> str:
         return f"<Hessian of {self.size:,} weights in {len(self.shapes)} parameters>"
@@ -78,7 +75,7 @@ class Curvature:
     @property
     def operator(self) -> LinearOperator:
         """v ↦ ∇²L·v, for SciPy's solvers. Its type is the one in which the model is measured."""
-        products, theta = Hessian(self._objective), self._objective.theta
+        products, theta = Hessian(self._kept.objective), self._kept.objective.theta
         dtype = theta[:0].cpu().numpy().dtype
 
         def times(array: np.ndarray) -> np.ndarray:

@@ -135,3 +135,26 @@ def test_bad_input(mlp, data):
         compare({"a": mlp, "wrong": times(mlp, -1)}, data, "loss", equal_loss=True)
     with pytest.raises(NotApplicableError, match="sigmoid or softmax"):
         compare({"a": nn.Sequential(mlp, nn.Sigmoid())}, data, "loss", equal_loss=True)
+
+
+class Speller(nn.Module):
+    """A causal language model with a tied head, which computes its own loss."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5, 5), nn.Linear(5, 5, bias=False)
+        self.head.weight = self.embed.weight = nn.Parameter(size * torch.eye(5))
+
+    def forward(self, ids, labels):
+        logits = self.head(self.embed(ids).roll(1, -1))
+        return {"loss": cross_entropy(logits[:, :-1].mT, labels[:, 1:]), "logits": logits}
+
+
+def test_a_models_own_loss():
+    ids = (torch.arange(4)[:, None] + torch.arange(4)) % 5
+    labels = ids.masked_fill(torch.ones(4, 4).triu(2).bool(), -100)
+    batches = [{"ids": ids[rows], "labels": labels[rows]} for rows in (slice(1), slice(1, 4))]
+    models = {"a": Speller(1.0), "b": Speller(1.25)}
+    table = compare(models, batches, "gradient_norm", loss="model", equal_loss=True)
+    assert list(table.logit_scale) == approx([1, 0.64], rel=1e-4)
+    assert list(table.loss) == approx(2 * [models["a"](ids, labels)["loss"].item()], rel=1e-5)

@@ -209,3 +209,31 @@ def test_second_derivatives_that_are_not_finite():
     for call in (h.eigenpairs, h.density, h.traces, lambda: matrix_of(h)):
         with pytest.raises(NonFiniteError):
             call()
+
+
+def test_a_model_that_keeps_lists_and_is_emptied_of_its_weights(mlp, data, dense):
+    expected, mlp.seen = dense(mlp, *data).hessian().numpy(), []
+    mlp.register_forward_hook(lambda model, *_: model.seen.append("call"))
+    h = hessian(mlp, data)
+    mlp.seen.append("mine")
+    for parameter in mlp.parameters():
+        parameter.data.fill_(float("nan"))
+    assert matrix_of(h) == approx(expected, abs=1e-5)
+    assert mlp.seen == ["mine"]
+
+
+def test_class_weights_and_a_penalty(mlp, data, dense):
+    weights, batches = (
+        torch.tensor([1.0, 2, 9]),
+        [(data[0][:3], data[1][:3]), (data[0][3:], data[1][3:])],
+    )
+    expected = dense(mlp, *data, nn.CrossEntropyLoss(weights.double())).hessian().numpy()
+    h = hessian(mlp, batches, loss=nn.CrossEntropyLoss(weights))
+    weights.fill_(1)
+    assert matrix_of(h) == approx(expected, abs=1e-5)
+
+    model = nn.Linear(1, 1, bias=False)
+    w, data = model.weight, (torch.ones(1, 1), torch.zeros(1, 1))
+    h = hessian(model, data, loss=lambda z, y: ((z - y) ** 2).mean() + 5 * (w**2).sum())
+    w.data += 1
+    assert h.eigenpairs()[0] == approx(12)
