@@ -26,7 +26,7 @@ from benchmarks.timing import Row, at_least, timed
 from flatsharp import Measurement, hessian
 
 TOP, TRACE = "hessian_top_eigenvalue", "hessian_trace"
-STEPS = 20  # of the density's one draw
+STEPS = 50  # of the density's one draw: our default, and half of PyHessian's
 
 
 def rows() -> Iterator[Row]:
@@ -86,7 +86,8 @@ def top_eigenvalue(model: nn.Module, data: Batches, answer: float) -> Row:
     agree = all(map(right, found))
     row = at_least(f"`{TOP}` to 0.1%", baseline, 1.5, ours, min(power, arpack), agree)
     unfinished = "" if right(estimates[-1]) else " and not there yet"
-    return row.noting(f"PyHessian {power:.3g} s{unfinished}, curvlinops {arpack:.3g} s")
+    by_products = f"{power:.3g} s for {len(estimates) - 1} products{unfinished}"
+    return row.noting(f"PyHessian {by_products}, curvlinops {arpack:.3g} s")
 
 
 def eigenpairs(model: nn.Module, data: Batches) -> tuple[Row, np.ndarray]:
@@ -122,15 +123,14 @@ def product(model: nn.Module, data: Batches) -> Row:
     parts, found = [torch.randn_like(weight) for weight in weights], []
     vector = nn.utils.parameters_to_vector(parts).numpy()
     ours, other = hessian(model, data).operator, theirs(model, dataloader=data)
-    seconds = timed(
-        lambda: found.append(ours @ vector),
-        lambda: found.append(other.dataloader_hv_product(parts)[1]),
-    )
+    with patch("flatsharp.measures.hessian.HELD_BYTES", 0):
+        seconds = timed(
+            lambda: found.append(ours @ vector),
+            lambda: found.append(other.dataloader_hv_product(parts)[1]),
+        )
     expected = torch.cat([part.reshape(-1) for part in found[1]]).numpy()
     agree = bool(np.linalg.norm(found[0] - expected) < 0.01 * np.linalg.norm(expected))
-    row = at_least(
-        f"one product on {BATCH} images, graph included", "PyHessian", 1, *seconds, agree
-    )
+    row = at_least(f"one product on {BATCH} images, no graph kept", "PyHessian", 1, *seconds, agree)
     return replace(row, target="none", met=None)
 
 
