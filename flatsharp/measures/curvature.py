@@ -58,10 +58,7 @@ class Curvature:
     def __init__(self, kept: KeptObjective, seed: int) -> None:
         self._kept, self._seed = kept, seed
         self._densities: dict[tuple[int, int], np.ndarray] = {}
-        with kept.resumed("") as objective:
-            names = {id(weight): name for name, weight in objective.model.named_parameters()}
-            self.shapes = {names[id(weight)]: weight.shape for weight in objective.weights}
-            self._objective, self.size = objective, len(objective.theta)
+        self.shapes, self.size = kept.shapes, len(kept.objective.theta)
 
     def __repr__(self) -> str:
         return f"<Hessian of {self.size:,} weights in {len(self.shapes)} parameters>"
@@ -78,7 +75,7 @@ class Curvature:
     @property
     def operator(self) -> LinearOperator:
         """v ↦ ∇²L·v, for SciPy's solvers. Its type is the one in which the model is measured."""
-        products, theta = Hessian(self._objective), self._objective.theta
+        products, theta = Hessian(self._kept.objective), self._kept.objective.theta
         dtype = theta[:0].cpu().numpy().dtype
 
         def times(array: np.ndarray) -> np.ndarray:
@@ -123,7 +120,8 @@ class Curvature:
         """
         key = draws, steps = whole_number("draws", draws), whole_number("steps", steps)
         if key not in self._densities:
-            generator, rules = stream(self._seed, "density"), []
+            generator = stream(self._seed, "density")
+            rules: list[np.ndarray] = []
             with self._working("density") as objective:
                 products = Hessian(objective)
                 while many := range(min(products.together, draws - len(rules))):
@@ -170,7 +168,7 @@ class Curvature:
         width = None if width is None else positive_number("width", width)
         nodes, weights = self.density(draws, steps)
         width = width or 0.01 * (max(np.ptp(nodes), abs(nodes).max()) or 1)
-        grid = np.unique(np.round(nodes / width * 5)[:, None] + np.arange(-30, 31)) * width / 5
+        grid = np.unique(np.round(nodes / width * 5)[:, None] + np.arange(-40, 41)) * width / 5
         peak = 1 / (width * math.sqrt(2 * math.pi))
         curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
         if ax is None:
