@@ -171,6 +171,31 @@ def test_a_backward_pass_that_is_not_the_derivative(mlp, data, kind):
     assert not measure(model, data).skipped
 
 
+class Recompute(torch.autograd.Function):
+    """Checkpointing as it is written by hand: the weights get their gradient on the side."""
+
+    @staticmethod
+    def forward(ctx, x, part):
+        ctx.x, ctx.part = x.detach().requires_grad_(), part
+        return part(x)
+
+    @staticmethod
+    def backward(ctx, slope):
+        with torch.enable_grad():
+            ctx.part(ctx.x).backward(slope)
+        return ctx.x.grad, None
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_checkpointing_by_hand(mlp, data, frozen):
+    model = around(mlp, layer := Layer(lambda layer, x: Recompute.apply(x, layer.part)))
+    layer.part = nn.Linear(6, 6)
+    mlp[0].requires_grad_(not frozen)
+    with pytest.raises(NotApplicableError, match="hand-written checkpointing"):
+        measure(model, data, "gradient_norm")
+    assert layer.part.weight.grad is None
+
+
 def test_a_part_under_no_grad_is_measured_once_frozen(mlp, data, dense):
     model = around(mlp, BENT["no_grad"]())
     model[0].requires_grad_(False)
