@@ -16,10 +16,8 @@ paper: $(READY)
 readme: $(READY)
 	$(BIN)/python docs/fill_readme.py
 
-# JUPYTER_PATH puts this environment's kernel before any other that is named python3.
 lab: $(READY)
-	JUPYTER_PATH="$(CURDIR)/.venv/share/jupyter" $(BIN)/jupyter lab \
-		--LabApp.app_settings_dir=notebooks/.lab --LabApp.default_url=/lab/tree/notebooks $(ARGS)
+	$(BIN)/jupyter lab --config=notebooks/.lab/config.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile

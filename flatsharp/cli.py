@@ -3,9 +3,11 @@
 import argparse
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from flatsharp import __version__
+from flatsharp.errors import show_data_warnings_once
 
 MAX_JOBS = 1024
 
@@ -14,7 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            show_data_warnings_once()
+            options.run(options)
     except (ValueError, TypeError, OSError, RuntimeError) as error:
         if options.traceback:
             raise

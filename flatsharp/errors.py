@@ -1,10 +1,37 @@
-"""The wording of a wrong choice, and the checks of a number, that all errors share."""
+"""The wording and the checks that all errors share, and how errors and warnings are shown."""
 
 import math
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
+
+
+class DataWarning(UserWarning):
+    """Something looks wrong in a user's data."""
+
+
+def show_data_warnings_once() -> None:
+    """From now on, each is one plain line, however often the data is read."""
+    usual, seen = getattr(warnings.showwarning, "usual", warnings.showwarning), set()
+
+    def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        if category is not DataWarning:
+            usual(message, category, *where, **more)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            print(f"flatsharp: warning: {message}", file=sys.stderr)
+
+    vars(show)["usual"], warnings.showwarning = usual, show
+    warnings.filterwarnings("always", category=DataWarning, append=True)
+
+
+def in_one_line(error: BaseException, line: str) -> BaseException:
+    """`error`, which a notebook will show as `line` in place of a traceback."""
+    vars(error)["_render_traceback_"] = lambda: [line]
+    return error
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> str:

@@ -73,7 +73,7 @@ probes = [
 radii = {f"sam_sharpness_at_{rho:g}": rho for rho in settings.radii}
 by_radius = [study.probe("sam_sharpness", c, rho=r, draws=settings.draws) for c, r in radii.items()]
 
-early, final, stopped = study.gather(
+frames = study.gather(
     ([s for arm in targets for epochs in [0, *powers] for s in fits(arm, epochs=epochs)], probes),
     ([s for arm in targets for s in fits(arm, epochs=settings.epochs)], probes + by_radius),
     (
@@ -86,7 +86,7 @@ early, final, stopped = study.gather(
         probes + by_radius,
     ),
 )
-paper.runs(final, stopped, early)
+paper.runs(*frames[1:], frames[0])
 
 # %% [markdown]
 # ## The Hessian at each global minimum
@@ -106,7 +106,7 @@ paper.table(
 
 himmelblau = minima[minima.objective == "Himmelblau"]
 differ = himmelblau.trace.round(3).nunique() > 1
-cells = paper.claim(
+decided = paper.claim(
     "C1", [exact_cell("Himmelblau", "hessian_trace", "exact", differ, len(himmelblau))]
 )
 
@@ -146,7 +146,7 @@ def by_curvature(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.sort_values("curvature", kind="stable")
 
 
-early, final, stopped = map(by_curvature, (early, final, stopped))
+early, final, stopped = map(by_curvature, frames)
 
 # %%
 cells = []
@@ -194,7 +194,7 @@ table = summarise(
     list(radii),
 )
 paper.table("toy_radii", table, f"SAM sharpness at each radius, from {settings.draws:,} draws.")
-cells = paper.claim("C2", cells)
+decided = paper.claim("C2", cells)
 
 # %%
 paper.save()

@@ -34,6 +34,7 @@ from flatsharp.report import (
     label,
     paired_cells,
     plot_conditions,
+    plot_curves,
     summarise,
 )
 from flatsharp.report.claims import decide
@@ -120,11 +121,17 @@ for pair, runs in zip(pairs, frames, strict=True):
     caption = f"{'Main table: ' * main}{describe(runs)}. {fit_check(runs)} {corruption_set(runs)}"
     caption += left_out(pair, runs)
     paper.table(name, summarise(runs, "condition", MEASURES + more, marks), caption)
+    figure = plot_conditions(runs, [*SHARPNESS, "loss", *RELIABILITY], columns=4)
     if main:
-        figure = plot_conditions(runs, [*SHARPNESS, "loss", *RELIABILITY], columns=4)
         paper.figure(
             name, figure, f"Every run of the main table; bars are medians. {describe(runs)}."
         )
+    else:
+        paper.show(figure, f"Every run; bars are medians. {describe(runs)}.")
+    if curves := plot_curves(runs):
+        drawn = f"{runs.curve_detail.count()} of {len(runs)} runs"
+        paper.show(curves, f"Learning curves of {drawn}, on the batches as they were trained on.")
+    if main:
         paper.claim("C3", sharper)
         paper.claim("C4", better)
 

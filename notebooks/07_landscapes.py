@@ -54,11 +54,11 @@ standard, augmented = study.gather(
 paper.runs(standard, augmented)
 
 # %%
-augmented = long_form(augmented, MEASURES, "measured_on", {"frozen": ", augmented data"})
+on_frozen = long_form(augmented, MEASURES, "measured_on", {"frozen": ", augmented data"})
 views = pd.concat(
     [
         standard.assign(grid=standard.get("landscape_detail"), measured_on=""),
-        augmented.assign(grid=augmented.get("landscape_frozen_detail")),
+        on_frozen.assign(grid=on_frozen.get("landscape_frozen_detail")),
     ]
 ).dropna(subset="grid")
 extent = landscape.settings["extent"]

@@ -27,18 +27,19 @@ from flatsharp.locations import SHIPPED
 from flatsharp.report import RELIABILITY, SHARPNESS, label, paired_cells
 from flatsharp.report.claims import CLAIMS, exact_cell, sentence, verdict
 from flatsharp.report.names import value_label
-from flatsharp.report.saved import manifests, retrained, saved_cells, saved_runs
+from flatsharp.report.saved import from_old_sources, manifests, retrained, saved_cells, saved_runs
 from flatsharp.report.tables import Table, standard_error
 from flatsharp.report.text import mean_and_error, number
 from flatsharp.sections import open_section
 from flatsharp.study.probes import ALL_MEASURES
 from flatsharp.study.profile_files import load_profile
+from flatsharp.study.study import plugin_versions
 
 study, paper = open_section("findings", profile, seeds, out)
 
 # %%
 training = saved_runs(paper.folder, "training")
-cells = [saved_cells(paper.folder, without="findings")]
+of_sections = saved_cells(paper.folder, without="findings")
 
 # %% [markdown]
 # ## Across settings (C8)
@@ -64,7 +65,8 @@ def as_claimed(setting: pd.DataFrame) -> dict[str, Any]:
     return counts | (change * signs > 0).sum().where(change.notna().any()).to_dict()
 
 
-runs = saved_runs(paper.folder, "training", "hyperparameter_grid")
+paper.place("findings")
+runs, c8 = saved_runs(paper.folder, "training", "hyperparameter_grid"), of_sections[:0]
 if len(runs):
     main = (*study.profile.main, study.baseline().batch_size, study.baseline().learning_rate)
     outside = runs[[row != main for row in runs[SETTING].itertuples(index=False, name=None)]]
@@ -79,9 +81,7 @@ if len(runs):
             "number in which that run is the sharper, or the better. These are counts, not tests."
         )
         paper.table("across_settings", Table.plain(pd.DataFrame(rows), digits=4), caption)
-    cells.append(
-        paper.claim("C8", paired_cells(outside, expected, settings=SETTING)).assign(claim="C8")
-    )
+    c8 = paper.claim("C8", paired_cells(outside, expected, settings=SETTING)).assign(claim="C8")
 
 # %% [markdown]
 # ## Is one range of sharpness best? (C9)
@@ -90,6 +90,8 @@ if len(runs):
 # so it needs two seeds.
 
 # %%
+paper.place("findings")
+c9 = of_sections[:0]
 if len(training):
     rows = []
     for (dataset, model), task in training.dropna(subset="test_accuracy").groupby(
@@ -126,7 +128,7 @@ if len(training):
         wide = ranges[ranges.seeds > 1].dropna(subset=f"{m}_min")
         disjoint = bool(wide[f"{m}_min"].max() > wide[f"{m}_max"].min()) if len(wide) > 1 else None
         found.append(exact_cell("All tasks", m, "exact", disjoint, len(wide)))
-    cells.append(paper.claim("C9", found).assign(claim="C9"))
+    c9 = paper.claim("C9", found).assign(claim="C9")
 
 # %% [markdown]
 # ## Beside the published numbers
@@ -136,6 +138,7 @@ if len(training):
 # without CIFAR-10 has nothing that corresponds, so its first data set stands in, for the pattern.
 
 # %%
+paper.place("findings")
 published = pd.read_csv(SHIPPED / "paper" / "published.csv").fillna({"setting": ""})
 stand_in = None if "cifar10" in study.profile.datasets else study.profile.main[0]
 if study.profile == load_profile("paper"):
@@ -209,7 +212,7 @@ for experiment, numbers in published.groupby("experiment", sort=False):
 # ## Verdicts
 
 # %%
-cells = pd.concat([frame for frame in cells if len(frame)] or cells, ignore_index=True)
+cells = pd.concat([c for c in (of_sections, c8, c9) if len(c)] or [of_sections], ignore_index=True)
 by_claim = {claim: cells[cells.claim == claim] for claim in CLAIMS}
 claims = pd.DataFrame(
     {
@@ -251,6 +254,8 @@ if stale := sorted(
     tally.append(
         f"Warning: made under settings that this profile no longer has: {', '.join(stale)}"
     )
+for source, names in from_old_sources(paper.folder, plugin_versions()).items():
+    tally.append(f"Warning: made from an older version of the {source}: {', '.join(names)}")
 everything = saved_runs(paper.folder)
 if redone := retrained(everything):
     tally.append(
@@ -328,7 +333,7 @@ paper.table(
 
 # %%
 paper.place("cells")
-cells = pd.concat([own for own in by_claim.values() if len(own)] or [cells])
+cells = pd.concat([own for own in by_claim.values() if len(own)] or [of_sections])
 cells = cells[["claim", *cells.columns.drop("claim")]]
 shown = pd.DataFrame(
     [

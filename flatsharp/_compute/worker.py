@@ -11,7 +11,10 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from typing import Any
+
+from flatsharp.errors import DataWarning
 
 # One thread, so that a run's bits do not depend on the number of cores or workers. The MALLOC
 # settings keep glibc from returning each step's buffers to the system, only to fault them in again.
@@ -38,6 +41,7 @@ def configure_torch() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    warnings.simplefilter("ignore", DataWarning)  # and has read the same data
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a library's print must not pass for a reply
     requests: queue.Queue[str] = queue.Queue()

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from flatsharp.data._readers.download import data_file, fetch
     from flatsharp.data.catalogue import DATASETS, FETCHABLE, dataset_name
     from flatsharp.data.corrupted import CorruptionSet, corruption_set
-    from flatsharp.data.load import images_stamp, load_images
+    from flatsharp.data.load import load_images
     from flatsharp.data.split import ImageSet, Split
 
 __all__ = [
@@ -22,7 +22,6 @@ __all__ = [
     "data_file",
     "dataset_name",
     "fetch",
-    "images_stamp",
     "load_images",
 ]
 _HOMES = {
@@ -34,7 +33,6 @@ _HOMES = {
     "MAX_IMAGE_SIZE": "_readers.decode",
     "data_file": "_readers.download",
     "fetch": "_readers.download",
-    "images_stamp": "load",
     "load_images": "load",
     "ImageSet": "split",
     "Split": "split",

@@ -18,7 +18,7 @@ from flatsharp.data._readers.tree import DataError
 from flatsharp.data._readers.viewer import Example, Viewer
 from flatsharp.data.catalogue import DATASETS, PUBLISHED, dataset_name
 from flatsharp.data.split import ImageSet, check_count, first_of_each_class
-from flatsharp.errors import unknown
+from flatsharp.errors import DataWarning, unknown
 
 DIGITS_TRAIN_PER_CLASS = 30
 
@@ -61,21 +61,8 @@ def load_images(
         )
     overlap = [] if name in DATASETS else about_overlap(train, test, source.path)
     for doubt in dict.fromkeys(notes["doubts"] + test_notes["doubts"] + overlap):
-        warnings.warn(doubt, stacklevel=2)
+        warnings.warn(doubt, DataWarning, stacklevel=2)
     return ImageSet(name, train, test, tuple(notes["classes"]))
-
-
-def images_stamp(name: str, folder: str | Path | None = None) -> str:
-    """A string that changes whenever the files that `load_images` would read do.
-
-    It looks at their names, sizes and times, and decodes and downloads nothing. It is "" where they
-    are absent or out of reach; `load_images` says why.
-    """
-    try:
-        source = _source(dataset_name(name), folder)
-        return source.stamp() if source else ""
-    except DataError:
-        return ""
 
 
 class _Digits(Layout):

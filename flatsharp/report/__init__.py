@@ -1,7 +1,7 @@
 """Statistics, claims, tables, figures and the PDF. Nothing here imports torch."""
 
 from flatsharp.report.claims import compare, paired_cells, trend_cells
-from flatsharp.report.figures import plot_against, plot_conditions, plot_scatter
+from flatsharp.report.figures import plot_against, plot_conditions, plot_curves, plot_scatter
 from flatsharp.report.names import RELIABILITY, SHARPNESS, describe, label
 from flatsharp.report.tables import summarise
 
@@ -14,6 +14,7 @@ __all__ = [
     "paired_cells",
     "plot_against",
     "plot_conditions",
+    "plot_curves",
     "plot_scatter",
     "summarise",
     "trend_cells",

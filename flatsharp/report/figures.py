@@ -128,6 +128,38 @@ def plot_scatter(
     return figure
 
 
+def plot_curves(runs: pd.DataFrame) -> Figure | None:
+    """Training loss and accuracy by epoch: a line for each run, coloured by condition.
+
+    None if no run has a learning curve.
+    """
+    curves = runs.reindex(columns=["condition", "curve_detail"]).itertuples(index=False)
+    frames = [
+        (str(name), pd.DataFrame(curve, columns=["epoch", "loss", "accuracy"], dtype=float))
+        for name, curve in curves
+        if isinstance(curve, list) and curve
+    ]
+    if not frames:
+        return None
+    points = pd.concat(frame for _, frame in frames)
+    measures = ["loss", "accuracy"][: 1 + int(points.accuracy.notna().any())]
+    figure, all_axes = panels(len(measures), height=2.2)
+    for axes, measure in zip(all_axes, measures, strict=True):
+        for name, frame in frames:
+            style: dict[str, Any] = {"color": _style(name)[0], "label": label(name), "alpha": 0.8}
+            lone = frame[measure].count() == 1
+            axes.plot(frame.epoch, frame[measure], "." if lone else "-", linewidth=0.9, **style)
+        measure_axis(axes, "y", measure, points[measure])
+        axes.set(xlabel="Epoch", ylabel=f"Running training {measure}")
+        axes.locator_params(axis="x", integer=True)
+    legend(figure)
+    return figure
+
+
+def _style(condition: str) -> tuple[str, str]:
+    return CONDITION_STYLES.get(condition, ("#777777", "X"))
+
+
 def _scatter(axes: Axes, x: Any, y: Any, condition: str) -> None:
-    colour, marker = CONDITION_STYLES.get(condition, ("#777777", "X"))
+    colour, marker = _style(condition)
     axes.plot(x, y, marker, color=colour, alpha=0.75, markeredgewidth=0, label=label(condition))

@@ -31,6 +31,12 @@ class Table:
         shown = frame.astype(object).map(lambda value: _text(value, digits))
         return cls(frame, shown, [*numeric, True].index(True))
 
+    def to_html(self) -> str:
+        """A table that scrolls sideways where it is wider than the notebook."""
+        table = self.shown.rename(columns=label).to_html(index=False, border=0)
+        table = table.replace("<td>", '<td style="white-space: nowrap">')
+        return f'<div style="overflow-x: auto">{table}</div>'
+
     def to_latex(self, caption: str, name: str) -> str:
         """A booktabs table with its caption (already LaTeX). A wide one is set in two panels."""
         caption = rf"\captionof{{table}}{{{caption}}}\label{{tab:{name}}}"

@@ -1,7 +1,9 @@
 """What a notebook talks to: specs and probes from a profile in, DataFrames out."""
 
+import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -16,16 +18,21 @@ from flatsharp._compute.store import Store
 from flatsharp._compute.trial import try_parts
 from flatsharp._plugins import load_plugins
 from flatsharp.data import dataset_name
-from flatsharp.errors import one_of, unknown
+from flatsharp.errors import in_one_line, one_of, unknown
 from flatsharp.study.probes import Probe, View
 from flatsharp.study.profile import MeasureSettings, Profile
 from flatsharp.study.results import results_frame
 from flatsharp.study.schema import Experiment, model_name
 from flatsharp.training import Images, Registered, RunSpec, load_task
+from flatsharp.training.spec import fingerprint, weights_identity
 
 Request = tuple[Sequence[RunSpec], Sequence[Probe]]
 
 MAX_RUNS = 100_000
+INTERRUPTED = (
+    "Interrupted. Finished runs and measures are kept, and so is each run's last checkpoint; "
+    "run this cell again to go on."
+)
 
 
 class Study:
@@ -38,12 +45,15 @@ class Study:
     ) -> None:
         self.profile, self._seeds, self._planning = profile, seeds, planning
         self.store = store or Store()
+        self.sources: dict[str, dict[str, str]] = {}  # digests of the data and plugins in use
+        self.on_results: Callable[[pd.DataFrame], None] = lambda runs: None
 
     def changed(self, **keys: Any) -> "Study":
         """The study under other values of the profile's keys, such as a section's `datasets`."""
         given = {key: getattr(self.profile, key) for key in self.profile.model_fields_set}
-        profile = type(self.profile)(**given | keys)
-        return Study(profile, self._seeds, self.store, self._planning)
+        study = copy.copy(self)
+        study.profile = type(self.profile)(**given | keys)
+        return study
 
     def pairs(self, dataset: object = None, model: object = None) -> list[tuple[str, str]]:
         """The profile's pairs of data set and model, narrowed by either name."""
@@ -131,16 +141,27 @@ class Study:
         if self._planning:
             self._planning(jobs)
             return [results_frame(specs, probes, None) for specs, probes in requests]
+        try:
+            self._complete(jobs)
+            frames = [results_frame(specs, probes, self.store) for specs, probes in requests]
+        except KeyboardInterrupt as interrupt:
+            raise in_one_line(interrupt, INTERRUPTED) from None
+        for name, view, digest in {found for job in jobs for found in _sources(job)}:
+            self.sources.setdefault(name, {})[view] = digest
+        for frame in frames:
+            self.on_results(frame)
+        return frames
+
+    def _complete(self, jobs: list[Job]) -> None:
         load_plugins(self.profile.plugins)  # files may have changed while a kernel lived
-        load_task.cache_clear()
-        corruptions.cache_clear()
+        for cached in (load_task, corruptions, weights_identity):
+            cached.cache_clear()
         seconds, workers = self.profile.checkpoint_seconds, int(os.environ.get("FLATSHARP_JOBS", 0))
         # Weights that turn out to be damaged take the run's other measures with them: look again.
         while missing := missing_jobs(jobs, self.store):
             try_parts(missing)
             with LocalExecutor(missing, self.store, seconds, workers) as executor:
                 executor.wait(job.spec for job in missing)
-        return [results_frame(specs, probes, self.store) for specs, probes in requests]
 
     def model(self, spec: RunSpec) -> nn.Module:
         """The trained network of a stored run, on the CPU and in eval mode."""
@@ -151,3 +172,21 @@ class Study:
                 "study.results([spec], []) trains it"
             )
         return stored_model(spec, entry, torch.device("cpu"))
+
+
+def plugin_versions() -> dict[str, dict[str, str]]:
+    """Every plugin's parts as they are now, in the form of `Study.sources`."""
+    parts = (part for table in register.TABLES for part in table.values() if part.file)
+    return {f"{part.kind} {part.name}": {"": str(part.version)} for part in parts}
+
+
+def _sources(job: Job) -> Iterator[tuple[str, str, str]]:
+    """What a job reads from users' files: a name, the subset of it, and a digest."""
+    data, weights = job.spec.data, job.spec.pretrained
+    yield from ((f"{p.kind} {p.name}", "", str(p.version)) for p in job.parts if p.file)
+    if weights:
+        yield f"weights {job.spec.model}", Path(weights).name, weights_identity(weights)
+    if isinstance(data, Images | Registered):
+        task, folder = load_task(data), Path(vars(data).get("folder") or "").name
+        digest = fingerprint({"train": task.train.digest, "test": task.test.digest})
+        yield f"data in {data.name}", fingerprint(vars(data) | {"folder": folder}), digest

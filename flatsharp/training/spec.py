@@ -106,7 +106,7 @@ class RunSpec:
         if self.augment and task.augmentation and not isinstance(self.data, Registered):
             identity["augment"] = vars(task.augmentation)
         if self.pretrained:
-            identity["pretrained"] = _weights_identity(self.pretrained)
+            identity["pretrained"] = weights_identity(self.pretrained)
         identity |= {f"{p.kind} version": p.version for p in self.parts if p.file or p.version != 1}
         return fingerprint(identity)
 
@@ -152,7 +152,7 @@ def fingerprint(identity: dict[str, Any]) -> str:
 
 
 @cache
-def _weights_identity(source: str) -> str:
+def weights_identity(source: str) -> str:
     if source == IMAGENET:
         return source
     if not Path(source).is_file():

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from flatsharp.data import FETCHABLE, corruption_set, data_file, fetch, images_stamp, load_images
+from flatsharp.data import FETCHABLE, corruption_set, data_file, fetch, load_images
 from flatsharp.data._readers import download
 from flatsharp.data.catalogue import DOWNLOADS, Download
 
@@ -64,7 +64,6 @@ def test_nothing_is_downloaded_unasked_when_the_data_folder_is_set(server):
 
 def test_missing_data_is_downloaded_otherwise_but_never_corruptions(server, tmp_path, monkeypatch):
     monkeypatch.delenv("FLATSHARP_DATA")
-    assert (images_stamp("cifar10"), server.requests) == ("", 0)
     for _ in range(2):
         assert corruption_set(load_images("cifar10")).source == "regenerated"
     assert server.requests == 1

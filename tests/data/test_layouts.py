@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from flatsharp.data import Split, images_stamp, load_images
+from flatsharp.data import Split, load_images
 
 
 def digests(data):
@@ -100,13 +100,11 @@ def test_data_is_found_where_people_keep_it(layout, place, root, sample):
 
 
 @pytest.mark.parametrize("layout", ["packed", "unpacked", "parquet", "folders"])
-def test_the_stamp_follows_a_published_set_and_nothing_beside_it(layout, root, sample, put):
+def test_a_replaced_published_set_is_read_again(layout, root, sample):
     getattr(sample(train=1), layout)(root / "cifar10")
-    before = images_stamp("CIFAR-10")
-    put(root / "cifar10/notes.txt", b"not read")
-    assert images_stamp("cifar10") == before != ""
+    assert len(load_images("cifar10").train) == 10
     getattr(sample(train=2), layout)(root / "cifar10")
-    assert images_stamp("cifar10") not in (before, "")
+    assert len(load_images("cifar10").train) == 20
 
 
 def test_the_official_archive_is_preferred_to_a_sample(root, sample):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from flatsharp.data import MAX_IMAGE_SIZE, images_stamp, load_images
+from flatsharp.data import MAX_IMAGE_SIZE, load_images
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -208,7 +208,7 @@ def test_images_in_both_splits_are_counted_by_their_pixels(birds, put, doubts):
         assert said.startswith("2 of the 10 test images")
 
 
-def test_the_stamp_follows_every_change_to_the_files(birds, put, monkeypatch):
+def test_every_change_to_the_files_is_read(birds, put):
     def replace_in_disguise():
         before = file.stat()
         put(file, Image.new("RGB", (12, 12), "red"))
@@ -216,8 +216,7 @@ def test_the_stamp_follows_every_change_to_the_files(birds, put, monkeypatch):
         assert file.stat().st_size == before.st_size
 
     file = put(birds / "train/owl/plain.bmp", Image.new("RGB", (12, 12), "blue"))
-    stamps, digests = [images_stamp("birds")], [load_images("birds").train.digest]
-    assert images_stamp("mine", birds) == stamps[0]
+    digests = [load_images("birds").train.digest]
     for change in (
         replace_in_disguise,
         lambda: file.rename(birds / "train/Wren/plain.bmp"),
@@ -225,17 +224,5 @@ def test_the_stamp_follows_every_change_to_the_files(birds, put, monkeypatch):
         lambda: put(file, Image.new("RGB", (12, 12))),
     ):
         change()
-        stamps.append(images_stamp("birds"))
         digests.append(load_images("birds").train.digest)
-    assert len(set(stamps)) == len(set(digests)) == 5
-    put(birds / "train/owl/Thumbs.db", b"clutter")
-    put(birds / "notes.txt", b"not read")
-    monkeypatch.setattr(Image, "open", None)
-    assert images_stamp("birds") == stamps[-1]
-
-
-def test_absent_files_have_an_empty_stamp(root):
-    (root / "empty/train").mkdir(parents=True)
-    for arguments in (["birds"], ["birds", "gone"], ["empty"], ["cifar10"], ["cifar10", "empty2"]):
-        assert images_stamp(*arguments) == ""
-    assert images_stamp("Digits") != ""
+    assert len(set(digests)) == 5
