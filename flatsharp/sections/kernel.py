@@ -52,7 +52,7 @@ class History:
                     writes.add(step.argval)
                 elif step.opname == "LOAD_NAME" and step.argval not in writes:
                     reads[step.argval] = self._bases.get(step.argval, set())
-        cell = request["metadata"].get("cellId") or ("" if "open_section(" in code else code)
+        cell = request["metadata"].get("cellId") or code  # only editors name their cells
         self.now = self.latest[cell] = _Run(cell, reads, writes)
         self.attended = request["content"].get("allow_stdin", True)  # papermill skips no cell
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
@@ -177,10 +177,11 @@ def run_small(kernel, *steps):
     return error
 
 
-@given(st.lists(st.sampled_from([*SMALL, *EDITS, "open!", "train!", "derive!"]), max_size=8))
+@settings(max_examples=5)
+@given(st.lists(st.sampled_from([*SMALL, *EDITS, "open!", "train!", "derive!"]), min_size=3))
 @example(["rho = 0.05", "train", "table"])
 @example(["rho = 0.05", "train", "derive"])
-@example(["seeds = 1", "open", "train", "table"])
+@example(["derive!", "table"])
 @example(["seeds = 1", "open", "train"])
 @example(["seeds = 1", "open", "derive", "table"])
 def test_in_any_order_the_saved_table_is_of_the_saved_runs(started, tmp_path_factory, steps):

@@ -31,8 +31,8 @@ def test_images_replaced_while_a_study_lives_are_read(tmp_path, capfd):
 
     draw(tmp_path / "images", 0, 2)
     (tmp_path / "mine.yaml").write_text(
-        "training: {epochs: 1}\n"
-        f"datasets: {{own: {{folder: '{tmp_path / 'images'}', models: {{resnet18: {{width: 2}}}}}}}}"
+        "training: {epochs: 1}\ndatasets:\n  own:\n    models: {resnet18: {width: 2}}\n"
+        f"    folder: '{tmp_path / 'images'}'\n"
     )
     study = Study(load_profile(tmp_path / "mine.yaml"), store=Store(tmp_path / "runs"))
     request = [study.baseline()], study.probes()
