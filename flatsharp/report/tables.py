@@ -1,6 +1,7 @@
 """Tables: full numbers for the CSV, and text for the reader."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Table:
     def to_html(self) -> str:
         """A table that scrolls sideways where it is wider than the notebook."""
         table = self.shown.rename(columns=label).to_html(index=False, border=0)
-        table = table.replace("<td>", '<td style="white-space: nowrap">')
+        table = re.sub("<(t[dh])>", r'<\1 style="padding: 0.4em 0.3em">', table)
         return f'<div style="overflow-x: auto">{table}</div>'
 
     def to_latex(self, caption: str, name: str) -> str:

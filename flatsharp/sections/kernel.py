@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 from flatsharp.errors import in_one_line
@@ -21,6 +22,7 @@ AGAIN = "Run the cells again from the one with `open_section`; finished runs are
 @dataclass(eq=False)
 class _Run:
     cell: str
+    code: str
     reads: dict[str, set["_Run"]]
     writes: set[str]
     got: list[object] = field(default_factory=list)  # from `open_section` and the study
@@ -45,15 +47,14 @@ class History:
 
     def _begin(self, info: object = None) -> None:
         request = self._shell.get_parent()
-        code, reads, writes = request["content"].get("code", ""), {}, set()
-        with suppress(SyntaxError):
-            for step in dis.get_instructions(self._shell.transform_cell(code)):
-                if step.opname == "STORE_NAME":
-                    writes.add(step.argval)
-                elif step.opname == "LOAD_NAME" and step.argval not in writes:
-                    reads[step.argval] = self._bases.get(step.argval, set())
+        code, variables = request["content"].get("code", ""), self._shell.user_ns
+        reads, writes = _names(self._shell.transform_cell(code))
+        for function in [variables.get(name) for name in reads]:
+            if isinstance(function, FunctionType) and function.__globals__ is variables:
+                reads |= _names(function.__code__)[0] - writes
+        bases = {name: self._bases[name] for name in sorted(reads) if name in self._bases}
         cell = request["metadata"].get("cellId") or code  # only editors name their cells
-        self.now = self.latest[cell] = _Run(cell, reads, writes)
+        self.now = self.latest[cell] = _Run(cell, code, bases, writes)
         self.attended = request["content"].get("allow_stdin", True)  # papermill skips no cell
 
     def _end(self, result: Any) -> None:
@@ -70,6 +71,24 @@ class History:
 history_of = cache(History)
 
 
+def _names(code: str | CodeType) -> tuple[set[str], set[str]]:
+    """The variables that `code` takes from earlier cells, and those that it sets."""
+    steps = []
+    with suppress(SyntaxError):
+        steps = list(dis.get_instructions(code))
+    reads, writes = set(), set()
+    for step in steps:
+        if step.opname == "STORE_NAME":
+            writes.add(step.argval)
+        elif step.opname in ("LOAD_NAME", "LOAD_GLOBAL") and step.argval not in writes:
+            reads.add(step.argval)
+    used = {step.argval for step in steps if step.opname == "LOAD_NAME"}
+    for inner in (step.argval for step in steps if isinstance(step.argval, CodeType)):
+        if inner.co_name.startswith("<") or inner.co_name in used:  # and not merely defined here
+            reads |= _names(inner)[0] - writes
+    return reads, writes
+
+
 class LivePaper(Paper):
     """Refuses outputs of out-of-date variables, and a save that would lose a skipped cell's."""
 
@@ -80,6 +99,8 @@ class LivePaper(Paper):
         if not history.attended and (folder / "notebooks").is_dir():
             self._links = ".."  # where the command keeps the executed notebook
         history.note(self)
+        for run in history.latest.values():  # reloading an unpaired script renames its cells
+            run.failed |= run.code == history.now.code and run is not history.now
 
     def _put(self, path: str, content: bytes) -> None:
         reads = self._history.now.reads

@@ -200,6 +200,21 @@ def test_in_any_order_the_saved_table_is_of_the_saved_runs(started, tmp_path_fac
     check()
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "[paper.table(name, ids, '') for name in 'ab']",
+        "def latest(): return ids\npaper.table('a', latest(), '')",
+        "paper.table('a', earlier(), '')",
+    ],
+)
+def test_old_results_are_seen_in_functions_and_after_a_reload(kernel, code):
+    run_small(kernel, "seeds, rho = 0, 0", "def earlier(): return ids", "open", "train", "derive")
+    assert not kernel.run(code)
+    assert not kernel.run(SMALL["open"], "the same cell with another id")
+    assert "`ids` came from" in kernel.run(code)[0]
+
+
 def test_the_same_runs_again_and_a_renamed_table_are_no_cause_to_refuse(kernel, tmp_path):
     assert not run_small(kernel, "seeds, rho = 0, 0", *SMALL, "train", "save")
     run_small(kernel, "open", "train", "derive")
