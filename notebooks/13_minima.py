@@ -1,3 +1,11 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
 seeds = None  # such as "10,11"; None takes the profile's

@@ -133,6 +133,7 @@ class Paper:
         """
         if not self.saves:
             return
+        self._check({})  # a refusal should not even make the folder
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             before = saved.manifests(self.folder)

@@ -35,7 +35,7 @@ class Table:
     def to_html(self) -> str:
         """A table that scrolls sideways where it is wider than the notebook."""
         table = self.shown.rename(columns=label).to_html(index=False, border=0)
-        table = re.sub("<(t[dh])>", r'<\1 style="padding: 0.4em 0.3em">', table)
+        table = re.sub("<(t[dh])>", r'<\1 style="padding: 0.4em; font-size: 0.85em">', table)
         return f'<div style="overflow-x: auto">{table}</div>'
 
     def to_latex(self, caption: str, name: str) -> str:

@@ -15,6 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
+from papermill.cli import _resolve_type
+from papermill.translators import translate_parameters
 
 from flatsharp.report.outputs import Origin, Paper
 from flatsharp.report.pdf import build_pdf
@@ -116,6 +118,7 @@ def test_old_runs_are_not_saved_under_new_seeds(kernel, tmp_path):
     (refusal,), *others = map(kernel.run, below)
     assert "these results are not of these parameters" in refusal
     assert all(others)
+    assert not (tmp_path / "paper/smoke-seeds-10-11").exists()
     assert contents(tmp_path) == before
 
 
@@ -154,6 +157,22 @@ def test_a_variable_that_crosses_cells_is_set_in_only_one(name):
             crossing |= {step.argval} - own if step.opname == "LOAD_NAME" else set()
         written += own
     assert {variable for variable in crossing if written.count(variable) > 1} == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "seeds", "folder"),
+    [
+        ("seeds", "0", (0,), "smoke-seeds-0"),
+        ("seeds", "10,11", (10, 11), "smoke-seeds-10-11"),
+        ("seeds", "None", (0, 1), "smoke"),
+        ("out", "2024", (0, 1), "2024"),
+    ],
+)
+def test_a_value_from_papermill_is_read_as_it_was_typed(kernel, name, typed, seeds, folder):
+    parameters, opening, *_ = cells_of("rho_sweep")
+    injected = translate_parameters("python3", "python", {name: _resolve_type(typed)})
+    kernel.run_all(parameters, injected, opening, "study.seeds(settings), paper.folder.name")
+    assert kernel.shown[0]["text/plain"] == repr((seeds, folder))
 
 
 SMALL = {
@@ -230,6 +249,10 @@ def test_an_interrupt_does_not_stop_a_save_halfway(kernel, tmp_path):
         "once = iter([signal.SIGINT])\n"
         "with unittest.mock.patch('os.fsync', lambda _: os.kill(os.getpid(), next(once, 0))):\n"
         "    paper.save()"
+    )
+    kernel.run_all(
+        "import threading\n"
+        "[thread.join(60) for thread in threading.enumerate() if 'Pool' in thread.name]"
     )
     files = json.loads((tmp_path / "out/results/small.json").read_bytes())["files"]
     assert all((tmp_path / "out" / path).exists() for path in [*files, "runs.csv"])
