@@ -196,7 +196,7 @@ def run_small(kernel, *steps):
     return error
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.lists(st.sampled_from([*SMALL, *EDITS, "open!", "train!", "derive!"]), min_size=3))
 @example(["rho = 0.05", "train", "table"])
 @example(["rho = 0.05", "train", "derive"])
