@@ -71,8 +71,8 @@ class History:
 history_of = cache(History)
 
 
-def _names(code: str | CodeType) -> tuple[set[str], set[str]]:
-    """The variables that `code` takes from earlier cells, and those that it sets."""
+def _names(code: Any) -> tuple[set[str], set[str]]:
+    """The variables that source or a code object takes from earlier cells, and those that it sets."""
     steps = []
     with suppress(SyntaxError):
         steps = list(dis.get_instructions(code))
