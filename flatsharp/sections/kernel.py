@@ -72,7 +72,7 @@ history_of = cache(History)
 
 
 def _names(code: Any) -> tuple[set[str], set[str]]:
-    """The variables that source or a code object takes from earlier cells, and those that it sets."""
+    """The variables that source or a code object takes from other cells, and those it sets."""
     steps = []
     with suppress(SyntaxError):
         steps = list(dis.get_instructions(code))
