@@ -1,6 +1,7 @@
 """Tables: full numbers for the CSV, and text for the reader."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ class Table:
         numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
         shown = frame.astype(object).map(lambda value: _text(value, digits))
         return cls(frame, shown, [*numeric, True].index(True))
+
+    def to_html(self) -> str:
+        """A table that scrolls sideways where it is wider than the notebook."""
+        table = self.shown.rename(columns=label).to_html(index=False, border=0)
+        table = re.sub("<(t[dh])>", r'<\1 style="padding: 0.4em; font-size: 0.85em">', table)
+        return f'<div style="overflow-x: auto">{table}</div>'
 
     def to_latex(self, caption: str, name: str) -> str:
         """A booktabs table with its caption (already LaTeX). A wide one is set in two panels."""
