@@ -26,9 +26,8 @@ class Network:
 
     def build(self, outputs: int = 10) -> nn.Module:
         if self.model:
-            shape = {"channels": 3, "image_size": self.pixels}
             return build_model(
-                self.model, width=self.width, outputs=outputs, seed=0, **shape
+                self.model, (3, self.pixels, self.pixels), outputs, self.width
             ).eval()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)

@@ -200,8 +200,8 @@ baseline = six[six.condition == "baseline"]
 scales = runs.logit_scale[runs.reached & (runs.arm != "long")]
 caption = (
     f"The runs at a minimum: a loss of {RUNGS[-1]:g}, and a training accuracy of at least "
-    f"{settings.fitted:g}. One that is not drops its pair from every test. Over all rungs, the scale "
-    f"on the logits is at least 0.9 in {(scales >= 0.9).sum()} of {len(scales)} cases."
+    f"{settings.fitted:g}. One that is not drops its pair from every test. Over all rungs, the "
+    f"logits' scale is at least 0.9 in {(scales >= 0.9).sum()} of {len(scales)} cases."
 )
 columns = ["epochs_trained", "loss_unscaled", "logit_scale", "train_accuracy"]
 paper.table("minima_reached", summarise(minima, ["dataset", "arm", "condition"], columns), caption)
@@ -209,7 +209,8 @@ paper.table("minima_reached", summarise(minima, ["dataset", "arm", "condition"],
 for pair in tasks:
     own = of("conditions", "push", pair=pair)
     caption = f"The loss and accuracy on each epoch's batches, as trained on. {describe(own)}."
-    paper.figure(slug("minima_curves", *pair), plot_curves(own), caption)
+    if figure := plot_curves(own):
+        paper.figure(slug("minima_curves", *pair), figure, caption)
 
 # %% [markdown]
 # ## Down the ladder
@@ -355,9 +356,7 @@ paper.table("minima_radius", summarise(radius, "rho", columns), "SAM's radius, a
 
 noise = pd.concat([baseline, of("noise")])
 on_true = ["loss_true_labels", "fisher_rao_true_labels"]
-caption = (
-    "Random labels at the minimum, and on the true labels, where the network is at none."
-)
+caption = "Random labels at the minimum, and on the true labels, where the network is at none."
 paper.table("minima_noise", summarise(noise, "label_noise", columns + on_true), caption)
 
 GRID = ["learning_rate", "batch_size", "width"]

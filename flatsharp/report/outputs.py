@@ -126,6 +126,10 @@ class Paper:
         _show(text)
         return decided
 
+    def findings(self, rows: pd.DataFrame) -> None:
+        """Keep all this notebook's rows from `findings.judge`, for the folder's `findings.csv`."""
+        self.csv(f"results/{self._name}.findings.csv", rows)
+
     def save(self, parts: Iterable[Sequence[str]] = ()) -> None:
         """Write this notebook's outputs, drop those it no longer makes, and refresh `runs.csv`.
 
@@ -166,8 +170,12 @@ class Paper:
             if (self.folder / path).resolve().is_relative_to(self.folder.resolve()):
                 (self.folder / path).unlink(missing_ok=True)
         saved.record_sources(self.folder, self.origin.sources)
-        if len(runs := saved.merged_runs(self.folder)):
-            write_atomically(self.folder / "runs.csv", to_csv(runs))
+        for name, merge in {
+            "runs.csv": saved.merged_runs,
+            "findings.csv": saved.merged_findings,
+        }.items():
+            if len(rows := merge(self.folder)):
+                write_atomically(self.folder / name, to_csv(rows))
 
     def _write(self, name: str, part: _Part) -> None:
         files = sorted(part.files)
@@ -190,7 +198,10 @@ class Paper:
 
     def _show_files(self) -> None:
         base = self._links or Path(os.path.relpath(self.folder)).as_posix()
-        paths = [path for part in self._parts.values() for path in part.files] + ["runs.csv"]
+        paths = [path for part in self._parts.values() for path in part.files] + [
+            "runs.csv",
+            "findings.csv",
+        ]
         links = [
             f'<a href="{quote(f"{base}/{path}")}">{html.escape(path)}</a>'
             for path in sorted(paths)

@@ -108,6 +108,11 @@ def merged_runs(folder: Path) -> pd.DataFrame:
     return groups.first().assign(notebooks=users).reset_index()
 
 
+def merged_findings(folder: Path) -> pd.DataFrame:
+    frames = [rows for _, rows in _saved(folder, ".findings.csv")]
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+
+
 def retrained(runs: pd.DataFrame) -> int:
     """How many runs were saved with two training losses, and so from two sets of weights."""
     if "loss" not in runs:
