@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from flatsharp import measures
+from flatsharp._compute.devices import gpus
 from flatsharp._compute.worker import ENVIRONMENT, configure_torch
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
 from flatsharp.training import RunSpec, Task, Trainer, load_task, network, train
@@ -135,7 +136,7 @@ def measure_checks(model: str, device: torch.device) -> Iterator[Check]:
 def update(spec: RunSpec, device: torch.device, dtype: torch.dtype) -> Tensor:
     """What training adds to the weights. The weights themselves would agree even without it."""
     trainer = Trainer(spec, device)
-    trainer.criterion = lambda outputs, y: nn.functional.cross_entropy(outputs.to(dtype), y)
+    trainer.criterion = lambda model, x, y: nn.functional.cross_entropy(model(x), y)
     names = [name for name, _ in trainer.model.to(dtype).named_parameters()]
     start = flat(trainer.model.state_dict(), names)
     while trainer.step < trainer.steps:
@@ -193,22 +194,25 @@ def passes(check: Check) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], default="cuda")
     parser.add_argument("--models", nargs="+", choices=list(WIDTHS), default=list(WIDTHS))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args(arguments)
     os.environ.update(ENVIRONMENT)  # cuBLAS reads its part when it is first used
     device = torch.device(options.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        print(f"No GPU: torch {torch.__version__} finds no CUDA device.", file=sys.stderr)
+    try:
+        name = gpus(use=True)[0] if device.type == "cuda" else device.type
+    except (ValueError, IndexError) as error:
+        cause = error if isinstance(error, ValueError) else "torch finds no CUDA device"
+        print(f"No GPU: {cause}.", file=sys.stderr)
         return 2
     configure_torch()
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
     print(f"Relative differences between {name} and the CPU, with torch {torch.__version__}")
     results = [passes(check) for check in augmentation_checks(device)]
     for model in options.models:
         results += map(passes, measure_checks(model, device))
-        results += map(passes, training_checks(model, device, not options.no_compile))
+        if device.type != "mps":  # there, models are only measured
+            results += map(passes, training_checks(model, device, not options.no_compile))
     print(f"{sum(results)} of {len(results)} checks passed on {name}")
     return 0 if all(results) else 1
 

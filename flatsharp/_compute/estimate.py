@@ -1,7 +1,9 @@
 """Time and disk that a job will take, from a short timing of its network on this machine."""
 
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -22,7 +24,8 @@ from flatsharp.training.trainer import batch_sizes
 SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever is less
 SECONDS_AROUND_A_STEP = 2e-4
 MEASURE_BYTES = 4096
-LONG_STEP_SECONDS = 0.5
+LONG_CALL_SECONDS = 0.1
+MOST_BYTES_TIMED = 50e6  # of weights; a wider network is timed narrower, and scaled
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Estimate:
     training: float
     measuring: float
     bytes: int
+    weights_bytes: int  # of one network
+    longest: float  # the seconds if no target loss is ever reached
 
     @property
     def seconds(self) -> float:
@@ -46,26 +51,32 @@ class _Timing:
 
 
 def estimate(job: Job, store: Store, device: torch.device) -> Estimate:
-    spec = job.spec
+    spec, timing = job.spec, _timing(job.spec, device)
     examples = len(load_task(spec.data).train.targets)
-    shape = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
-    timing = _time(shape.replace(pretrained=spec.pretrained, precision=spec.precision), device)
     measuring, size = 0.0, 0
     for probes in (each.probes for each in job.each):
         shared = {probe.view: probe for probe in probes if probe.part.takes == "pass"}
         apart = [*shared.values(), *(probe for probe in probes if probe.part.takes != "pass")]
         measuring += timing.forward * sum(_forward_examples(spec, probe) for probe in apart)
         size += MEASURE_BYTES * len(probes)
-    if store.entry(spec.run_id).has_weights():
-        return Estimate(0, measuring, size)
+    untrained = sum(not store.entry(each.run_id).has_weights() for each in job.specs)
     steps = len(batch_sizes(examples, spec.batch_size))
     epoch = (examples * timing.step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)
     epoch *= _cost(spec.parts[2], spec.parts[2].settings(dict(spec.criterion_options)))
-    epochs: float = spec.epochs
-    if spec.stop_at_loss is not None:
-        epoch += examples * timing.forward
-        epochs = min(epochs * SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP)
-    return Estimate(epochs * epoch, measuring, size + timing.weights_bytes * len(job.each))
+    training = longest = spec.epochs * epoch if untrained else 0
+    if untrained and spec.stop_at_loss is not None:
+        # One training serves every target. The epoch that passes one is redone with more checks.
+        check = examples * timing.forward
+        redone = untrained * (steps > 1) * (epoch + min(spec.loss_checks, steps) * check) / 2
+        likely = min(spec.epochs * SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP)
+        training, longest = (count * (epoch + check) + redone for count in (likely, spec.epochs))
+    size += timing.weights_bytes * untrained
+    return Estimate(training, measuring, size, timing.weights_bytes, longest + measuring)
+
+
+def against_float32(spec: RunSpec, device: torch.device) -> float:
+    """How many times as long a step takes in the run's precision."""
+    return _timing(spec, device).step / _timing(spec.replace(precision="float32"), device).step
 
 
 def _forward_examples(spec: RunSpec, probe: Probe) -> float:
@@ -79,10 +90,41 @@ def _cost(part: Part, options: dict[str, Any]) -> float:
     return part.cost(**options) if callable(part.cost) else part.cost
 
 
+def _timing(spec: RunSpec, device: torch.device) -> _Timing:
+    shape = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
+    shape = shape.replace(pretrained=spec.pretrained, precision=spec.precision)
+    return _scaled(shape, device, shape.parts[0].version)
+
+
 @cache
+def _scaled(spec: RunSpec, device: torch.device, version: object) -> _Timing:
+    """The timing, without building a network that may not fit in memory."""
+    narrow, size = spec.replace(width=min(spec.width, spec.parts[0].width)), 0
+    if narrow != spec:
+        with suppress(Exception), torch.device("meta") as meta:  # not every model can be built so
+            size = _bytes(network(spec, meta))
+            while narrow.width * 2 < spec.width:
+                if (
+                    _bytes(network(wider := narrow.replace(width=narrow.width * 2), meta))
+                    > MOST_BYTES_TIMED
+                ):
+                    break
+                narrow = wider
+    if size <= MOST_BYTES_TIMED:
+        return _time(spec, device)
+    timing = _time(narrow, device)
+    factor = size / timing.weights_bytes
+    return _Timing(timing.step * factor, timing.forward * factor, size)
+
+
+def _bytes(model: torch.nn.Module) -> int:
+    return sum(value.nbytes for value in model.state_dict().values())
+
+
 def _time(spec: RunSpec, device: torch.device) -> _Timing:
     task = load_task(spec.data)
     model = network(spec, device)
+    values = task.train.inputs[0].numel()
 
     def step(count: int) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=spec.precision == "bfloat16"):
@@ -96,26 +138,28 @@ def _time(spec: RunSpec, device: torch.device) -> _Timing:
     def per_example(work: Callable[[int], Any], batch: int) -> float:
         def timed(count: int) -> float:
             # On the CPU, the thread's own time, which other work on the machine does not inflate.
-            clock = time.perf_counter if device.type == "cuda" else time.thread_time
+            # Windows counts that in steps of 16 ms.
+            own = device.type == "cpu" and sys.platform != "win32"
+            clock = time.thread_time if own else time.perf_counter
             start = clock()
             work(count)
             if device.type == "cuda":
                 torch.cuda.synchronize()
-            return (clock() - start) / count
+            return clock() - start
 
+        # Few examples would time the overhead of a call, and a whole batch may take too long.
         batch = min(batch, len(task.train.targets))
-        few = min(timed(min(batch, 16)) for _ in range(2))
-        return few if few * batch > LONG_STEP_SECONDS else min(timed(batch) for _ in range(3))
+        count = min(batch, 16, max(2, VALUES_IN_A_BATCH["cpu"] // values))
+        while (seconds := min(timed(count), timed(count))) < LONG_CALL_SECONDS and count < batch:
+            count = min(count * 4, batch)
+        return seconds / count
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
+        measuring_batch = VALUES_IN_A_BATCH[device.type] // values + 1
         return _Timing(
-            per_example(step, spec.batch_size),
-            per_example(
-                forward, VALUES_IN_A_BATCH[device.type] // task.train.inputs[0].numel() + 1
-            ),
-            sum(value.nbytes for value in model.state_dict().values()),
+            per_example(step, spec.batch_size), per_example(forward, measuring_batch), _bytes(model)
         )
     finally:
         torch.set_num_threads(threads)

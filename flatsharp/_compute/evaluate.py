@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,11 @@ class Subject:
         self.task = spec.task() if view.labels == "trained" else load_task(spec.data)
         self.plain = plain or self  # the default view, whose logits several others need
         self.device = next(trained.parameters()).device
+        self.resumably: Callable[..., list[Any]] | None = None
+
+    def collect(self, value: Callable[[int], Any], count: int) -> list[Any]:
+        resumably, self.resumably = self.resumably, None  # a measure has one file for this
+        return resumably(value, count) if resumably else [*map(value, range(count))]
 
     def batch(self, stored: Tensor, targets: Tensor) -> Batches:
         size = max(1, VALUES_IN_A_BATCH[self.device.type] // stored[0].numel())
@@ -103,7 +109,10 @@ class Subject:
 
 
 def evaluate(
-    spec: RunSpec, model: nn.Module, probes: Sequence[Probe]
+    spec: RunSpec,
+    model: nn.Module,
+    probes: Sequence[Probe],
+    resumably: Callable[[Probe, Callable[[int], Any], int], list[Any]] | None = None,
 ) -> Iterator[tuple[Probe, Result]]:
     """Each probe's result, as it is ready. Probes of one view share their passes."""
     plain = Subject(spec, model, View())
@@ -114,6 +123,8 @@ def evaluate(
         passing = [p for p in mine if p.part.takes == "pass" and view.augmentation != "redrawn"]
         shared = list({probe.measure: probe for probe in reversed(passing)}.values())
         for group in filter(None, [shared, *([probe] for probe in mine if probe not in shared)]):
+            if resumably and view.augmentation != "redrawn":  # each such pass follows on the last
+                subject.resumably = partial(resumably, group[0])
             yield from zip(group, take(subject, group), strict=True)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -131,14 +131,43 @@ def perform(
             _train(untrained, device, checkpoint_seconds, on_progress)
         remaining = [lacking for each in jobs if (lacking := each.missing(store))]
         done, total = 0, sum(len(each.probes) for each in remaining)
-        for spec, probes in ((each.spec, each.probes) for each in remaining):
-            start, model = time.monotonic(), stored_model(spec, entries[spec], device)
-            for probe, result in evaluate(spec, model, probes):
-                record = {**probe.identity(spec), **result, "seconds": time.monotonic() - start}
-                record["provenance"] = provenance(device)
-                entries[spec].save_measure(probe.key(spec), record)
-                on_progress(1, (done := done + 1) / total)
-                start = time.monotonic()
+
+        def measured(share: float) -> None:
+            on_progress(1, (done + share) / total)
+
+        for each in remaining:
+            for _ in _measure(each, entries[each.spec], device, checkpoint_seconds, measured):
+                done += 1
+                measured(0)
+
+
+def _measure(
+    job: Job,
+    entry: Entry,
+    device: torch.device,
+    checkpoint_seconds: float,
+    on_share: Callable[[float], None],
+) -> Iterator[None]:
+    """Take and save the job's probes, pausing after each."""
+    spec, start = job.spec, time.monotonic()
+
+    def resumably(probe: Probe, value: Callable[[int], Any], count: int) -> list[Any]:
+        nonlocal start
+        earlier, saved = entry.unfinished(key := probe.key(spec)), time.monotonic()
+        values, start = earlier["values"], start - earlier["seconds"]
+        for index in range(len(values), count):
+            values.append(value(index))
+            if time.monotonic() - saved >= checkpoint_seconds:
+                entry.save_unfinished(key, values, time.monotonic() - start)
+                saved = time.monotonic()
+            on_share(len(values) / count)
+        return values
+
+    for probe, result in evaluate(spec, stored_model(spec, entry, device), job.probes, resumably):
+        record = {**probe.identity(spec), **result, "seconds": time.monotonic() - start}
+        entry.save_measure(probe.key(spec), record | {"provenance": provenance(device)})
+        yield
+        start = time.monotonic()
 
 
 def _train(

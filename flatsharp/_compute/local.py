@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
-
+from flatsharp._compute.devices import gpus, in_words
 from flatsharp._compute.jobs import Job
 from flatsharp._compute.progress import Progress
 from flatsharp._compute.store import Store
+from flatsharp._compute.trial import fetch_weights
 from flatsharp._compute.worker import ENVIRONMENT
 from flatsharp.training import RunSpec
 
@@ -28,10 +28,6 @@ class JobError(RuntimeError):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def default_workers() -> int:
-    return torch.cuda.device_count() or usable_cores()
 
 
 @dataclass
@@ -51,8 +47,11 @@ class LocalExecutor:
         self._store, self._checkpoint_seconds = store, checkpoint_seconds
         self._queue = deque(_Ticket(job, job.to_json()) for job in jobs)
         self._pending = {spec for job in jobs for spec in job.specs}
-        self._workers = min(workers or default_workers(), len(jobs))
-        self._progress = Progress(jobs, store)
+        self._gpus = gpus() if jobs else []
+        self._workers = min(workers or len(self._gpus) or usable_cores(), len(jobs))
+        fetch_weights(jobs, store)
+        device = f"computing on {in_words(self._gpus[: self._workers])}, {self._workers} worker(s)"
+        self._progress = Progress(jobs, store, device)
         self._changed = threading.Condition()
         self._processes: list[subprocess.Popen[str]] = []
         self._error: Exception | None = None
@@ -100,11 +99,11 @@ class LocalExecutor:
                 _end(process)
 
     def _start(self, slot: int) -> "subprocess.Popen[str]":
-        environment = os.environ | ENVIRONMENT
-        if gpus := torch.cuda.device_count():
+        environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "-1"}
+        if count := len(self._gpus):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            names = visible.split(",") if visible else [str(index) for index in range(gpus)]
-            environment["CUDA_VISIBLE_DEVICES"] = names[slot % gpus]
+            names = visible.split(",") if visible else [str(index) for index in range(count)]
+            environment["CUDA_VISIBLE_DEVICES"] = names[slot % count]
         command = [sys.executable, "-P", "-m", "flatsharp._compute.worker"]
         pipe = subprocess.PIPE
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
@@ -120,7 +119,7 @@ class LocalExecutor:
             "checkpoint_seconds": self._checkpoint_seconds,
             "wait": ticket.wait,
         }
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # the worker has died; Windows does not call that a broken pipe
             print(json.dumps(request), file=process.stdin, flush=True)
         for line in process.stdout:
             reply = json.loads(line)

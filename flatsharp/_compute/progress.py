@@ -20,19 +20,21 @@ SECONDS_BETWEEN_LOG_LINES = 30
 class Progress:
     """One line for many jobs, each weighted by its estimated time."""
 
-    def __init__(self, jobs: Sequence[Job], store: Store) -> None:
+    def __init__(self, jobs: Sequence[Job], store: Store, device: str) -> None:
         cpu = torch.device("cpu")  # only the ratios matter, and the GPUs are the workers'
         self._costs: dict[object, Estimate] = {job.spec: estimate(job, store, cpu) for job in jobs}
         self._done: dict[object, float] = dict.fromkeys(self._costs, 0.0)
         self._finished = 0
         self._start = self._logged = time.monotonic()
         self._terminal = _terminal()
-        self._cell = None
+        self._cell, self._device = None, device
+        if jobs:
+            self.say(device)
         if jobs and "ipykernel" in sys.modules:
             from IPython.display import display
 
             # One output, updated in place, keeps the executed notebook small.
-            self._cell = display({"text/plain": self._line()}, raw=True, display_id=True)
+            self._cell = display(self._output(), raw=True, display_id=True)
 
     def advanced(self, job: Job, trained: float, measured: float) -> None:
         cost = self._costs[job.spec]
@@ -47,7 +49,7 @@ class Progress:
 
     def show(self, last: bool = False) -> None:
         if self._cell:
-            self._cell.update({"text/plain": self._line()}, raw=True)
+            self._cell.update(self._output(), raw=True)
         if self._terminal.isatty():
             self._write(f"\r\x1b[K{self._line()}" + "\n" * last)
         elif last or time.monotonic() - self._logged > SECONDS_BETWEEN_LOG_LINES:
@@ -57,6 +59,9 @@ class Progress:
     def close(self) -> None:
         if self._costs:
             self.show(last=True)
+
+    def _output(self) -> dict[str, str]:
+        return {"text/plain": f"{self._device}\n{self._line()}"}
 
     def _line(self) -> str:
         return tqdm.format_meter(

@@ -1,34 +1,26 @@
 """Run jobs on a Slurm cluster, as job arrays.
 
-There is no ledger to go stale: `squeue` says what is queued, and the store says what is done. Each
-array has a folder `<store>/slurm/<its job name>/`, with its logs and the run id of each task.
+There is no ledger to go stale: `squeue` says what is queued, and the store says what is done.
 """
 
-import os
 import re
-import shlex
 import shutil
-import signal
-import subprocess
 import sys
 import time
-import uuid
 from collections.abc import Iterable, Sequence
-from contextlib import redirect_stderr, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from io import StringIO
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from itertools import groupby
+from typing import TYPE_CHECKING, Self
 
-import submitit
 from filelock import FileLock
-from submitit.core.utils import FailedJobError
 
-from flatsharp._compute.jobs import Job, perform
+from flatsharp._compute.jobs import Job
 from flatsharp._compute.local import JobError
+from flatsharp._compute.packing import Pack, pack
+from flatsharp._compute.sbatch import SlurmError, Task, largest_array, queued, submit
 from flatsharp._compute.store import Store
-from flatsharp._compute.worker import ENVIRONMENT, configure_torch
-from flatsharp.files import write_atomically
+from flatsharp._compute.trial import fetch_weights
 from flatsharp.training import RunSpec
 
 if TYPE_CHECKING:
@@ -36,30 +28,13 @@ if TYPE_CHECKING:
 
 MAX_IDLE_TRIES = 3
 MAX_SECONDS_BETWEEN_POLLS = 30
-RUN_IDS = "runs.txt"
-
-
-class SlurmError(JobError):
-    """A command of Slurm's failed."""
-
-
-@dataclass(frozen=True)
-class _Task:
-    folder: Path
-    array: str
-    index: int
-    id: str
-
-    @property
-    def log(self) -> Path:
-        return self.folder / f"{self.id}_0_log.out"
 
 
 @dataclass
 class _Ticket:
     job: Job
-    task: _Task | None = None
-    mark: object = None  # how far the run had come when `task` was first seen
+    task: Task | None = None
+    mark: object = None  # the job's files when `task` was first seen
     idle_tries: int = 0
 
 
@@ -84,6 +59,7 @@ class SlurmExecutor:
     def __enter__(self) -> Self:
         try:
             if self._pending:
+                fetch_weights([t.job for t in self._pending.values()], self._store)
                 self._store.create()
                 self._poll(first=True)
         except BaseException:
@@ -111,7 +87,7 @@ class SlurmExecutor:
         self._folder.mkdir(exist_ok=True)
         with FileLock(self._folder / "submit.lock"):
             try:
-                queue = self._queue()
+                queue = queued(self._store)
             except SlurmError as error:
                 if first:
                     raise
@@ -120,94 +96,73 @@ class SlurmExecutor:
                 }
                 self._show(f"still waiting, though {error}")
                 return
-            for ticket in list(self._pending.values()):
-                self._update(ticket, queue.get(ticket.job.spec.run_id, {}))
-            unsent = [ticket for ticket in self._pending.values() if not ticket.task]
-            queued = len(self._pending) - len(unsent)
-            if first and queued:
-                self.say(f"attached to {queued} task(s) already in Slurm's queue")
+            self._update(queue)
+            if (sent := len(self._tasks())) and first:
+                self.say(f"attached to {sent} task(s) already in Slurm's queue")
+            unsent = [ticket.job for ticket in self._pending.values() if not ticket.task]
             # Slurm limits each array by itself. To keep to the limit overall, new work that does
             # not fit goes behind the queued arrays, and a retry waits here for a free place.
-            room = max(self._settings.concurrency - queued, 0)
-            if sending := unsent if first else unsent[:room]:
-                self._submit(sending, after=self._arrays() if len(sending) > room else [])
-        states = [state for tasks in queue.values() for state in tasks.values()]
+            room = max(self._settings.concurrency - sent, 0)
+            packs = pack(unsent, self._store, self._settings) if first or room else []
+            packs = packs if first else packs[:room]
+            for _, alike in groupby(packs, lambda each: each.gpu):
+                self._submit(list(alike), after=self._arrays() if len(packs) > room else [])
+        ours = self._tasks()
+        states = [
+            *{t: s for tasks in queue.values() for t, s in tasks.items() if t in ours}.values()
+        ]
         running = states.count("RUNNING")
         why = f" ({states[0]})" if states and not running and states[0] != "None" else ""
-        self._show(f"{running} running, {len(self._pending) - running} waiting{why}")
+        self._show(f"{running} task(s) running, {len(ours) - running} waiting{why}")
 
-    def _queue(self) -> dict[str, dict[_Task, str]]:
-        """The tasks in Slurm's queue for each pending run, each with its state or why it waits."""
-        options = ["--noheader", "--all", "--array", f"--user={os.getuid()}"]
-        lines = _ask("squeue", *options, "--format=%i|%F|%K|%T|%r|%j")
-        pending = {spec.run_id for spec in self._pending}
-        run_ids: dict[str, list[str]] = {}
-        queue: dict[str, dict[_Task, str]] = {}
-        ours = r"^([\d_]+)\|(\d+)\|(.*?)\|(\w+)\|(.*)\|(flatsharp-[\w-]+)$"
-        for id_, array, index, state, reason, name in re.findall(ours, lines, re.MULTILINE):
-            if name not in run_ids:
-                path = self._folder / name / RUN_IDS  # absent if the array is another store's
-                run_ids[name] = path.read_text().split() if path.exists() else []
-            task = _Task(self._folder / name, array, int(index) if index.isdigit() else 0, id_)
-            if run_ids[name] and (run_id := run_ids[name][task.index]) in pending:
-                queue.setdefault(run_id, {})[task] = reason if state == "PENDING" else state
-        return queue
-
-    def _update(self, ticket: _Ticket, queued: dict[_Task, str]) -> None:
-        """Settle a task that has left the queue, and follow any other of the same run."""
-        if ticket.task in queued:
-            return
-        ended, ticket.task = ticket.task, None
-        if not (missing := ticket.job.missing(self._store)):
-            del self._pending[ticket.job.spec]
-            return
-        entry, name = self._store.entry(missing.spec.run_id), missing.spec.describe()
-        saved = None
-        with suppress(FileNotFoundError):
-            saved = entry.checkpoint_path.stat().st_mtime_ns
-        mark = (saved, entry.has_weights(), sum(len(each.probes) for each in missing.each))
-        if ended:
-            if (error := _error_path(ended.folder, ended.index)).exists():
-                raise JobError(f"{name}: {error.read_text()}. See {ended.log}")
-            ticket.idle_tries = ticket.idle_tries + 1 if mark == ticket.mark else 0
-            if ticket.idle_tries == MAX_IDLE_TRIES:
+    def _update(self, queue: dict[str, dict[Task, str]]) -> None:
+        """Settle the tasks that have left the queue, and follow any other of the same runs."""
+        ended: dict[Task, list[_Ticket]] = {}
+        fruitful = set()  # a run that waits its turn in a pack is not idle while another advances
+        for spec, ticket in list(self._pending.items()):
+            if ticket.task in (tasks := queue.get(spec.run_id, {})):
+                continue
+            mark = {each: self._store.entry(each.run_id).saved() for each in ticket.job.specs}
+            if mark != ticket.mark:
+                fruitful.add(ticket.task)
+            if not ticket.job.missing(self._store):
+                del self._pending[spec]
+            elif ticket.task:
+                ended.setdefault(ticket.task, []).append(ticket)
+            ticket.task, ticket.mark = next(iter(tasks), None), mark
+        for task, tickets in ended.items():
+            if task.error.exists():
+                raise JobError(f"{task.error.read_text()}. See {task.log}")
+            name = tickets[0].job.spec.describe()
+            for ticket in tickets:
+                ticket.idle_tries = 0 if task in fruitful else ticket.idle_tries + 1
+            if any(ticket.idle_tries == MAX_IDLE_TRIES for ticket in tickets):
                 raise JobError(
                     f"{name}: {MAX_IDLE_TRIES} tries in a row saved nothing; if time or memory ran "
-                    f"out, raise slurm.minutes or slurm.memory_gb. See {ended.log}"
+                    f"out, raise slurm.minutes or slurm.memory_gb. See {task.log}"
                 )
-            self.say(f"task {ended.id} ended before {name} was done; going on from what it saved")
-        ticket.task, ticket.mark = next(iter(queued), None), mark
+            self.say(f"task {task.id} ended before {name} was done; going on from what it saved")
 
-    def _submit(self, tickets: list[_Ticket], after: list[str]) -> None:
-        size = largest_array(_ask("scontrol", "show", "config"))
-        for start in range(0, len(tickets), size):
-            part = tickets[start : start + size]
-            name = f"flatsharp-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-            folder, root = self._folder / name, self._store.root
-            run_ids = "".join(f"{ticket.job.spec.run_id}\n" for ticket in part)
-            write_atomically(folder / RUN_IDS, run_ids.encode())
-            executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
-            executor.update_parameters(job_name=name, **_parameters(self._settings, after))
-            calls = [
-                (ticket.job.to_json(), root, self._checkpoint_seconds, _error_path(folder, index))
-                for index, ticket in enumerate(part)
-            ]
-            try:
-                # submitit prints sbatch's complaint as well as raising it.
-                with redirect_stderr(StringIO()):
-                    sent = executor.map_array(_work, *zip(*calls, strict=True))
-            except FailedJobError as error:
-                raise SlurmError(
-                    f"Slurm refused the work; check the profile's `slurm` keys: {_one_line(error)}"
-                ) from error
-            array = sent[0].job_id.partition("_")[0]
-            for index, ticket in enumerate(part):
-                ticket.task = _Task(folder, array, index, sent[index].job_id)
-            self.say(f"submitted {len(part)} task(s) as Slurm job {array}; logs in {folder}")
-            after = [array]
+    def _submit(self, packs: list[Pack], after: list[str]) -> None:
+        size = largest_array()
+        for start in range(0, len(packs), size):
+            part = packs[start : start + size]
+            tasks = submit(part, self._store, self._checkpoint_seconds, self._settings, after)
+            for each, task in zip(part, tasks, strict=True):
+                for job in each.jobs:
+                    self._pending[job.spec].task = task
+            self.say(
+                f"submitted {len(part)} task(s) {'with a' if each.gpu else 'with no'} GPU, for "
+                f"{sum(len(each.jobs) for each in part)} run(s), as Slurm job {task.array}; "
+                f"logs in {task.folder}"
+            )
+            after = [task.array]
+
+    def _tasks(self) -> set[Task]:
+        return {ticket.task for ticket in self._pending.values() if ticket.task}
 
     def _arrays(self) -> list[str]:
-        return sorted({t.task.array for t in self._pending.values() if t.task}, key=int)
+        return sorted({task.array for task in self._tasks()}, key=int)
 
     def _show(self, detail: str) -> None:
         status = f"{self._total - len(self._pending)}/{self._total} runs, {detail}"
@@ -216,59 +171,6 @@ class SlurmExecutor:
         elif status != self._status:
             _write(f"{status}\n")
         self._status = status
-
-
-def largest_array(configuration: str) -> int:
-    """The most tasks in one array, from the text of `scontrol show config`."""
-    limits = re.findall(r"\b(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", configuration)
-    return max(min(map(int, limits), default=1001), 1)  # 0 forbids arrays: send plain jobs
-
-
-def _parameters(settings: "Slurm", after: list[str]) -> dict[str, Any]:
-    return {
-        **settings.model_dump(include={"partition", "account", "qos", "constraint"}),
-        "time": settings.minutes,
-        "cpus_per_task": settings.cpus,
-        "gres": f"gpu:{settings.gpus}" if settings.gpus else None,
-        "mem": f"{settings.memory_gb}G" if settings.memory_gb else None,
-        "array_parallelism": settings.concurrency,
-        "dependency": ":".join(["afterany", *after]) if after else None,
-        "setup": [f"export {key}={shlex.quote(value)}" for key, value in ENVIRONMENT.items()],
-        "additional_parameters": {"requeue": True},
-        "stderr_to_stdout": True,
-        "use_srun": False,  # with no job step, submitit's early warning of a timeout reaches nobody
-        "wckey": None,
-    }
-
-
-def _work(job: dict[str, Any], store: Path, checkpoint_seconds: float, error_path: Path) -> None:
-    """What a task does, on its node."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would sit out a cancellation
-    try:
-        configure_torch()
-        perform(Job.from_json(job), Store(store), checkpoint_seconds)
-    except Exception as error:
-        write_atomically(error_path, (_one_line(error) or type(error).__name__).encode())
-        raise
-
-
-def _error_path(folder: Path, index: int) -> Path:
-    return folder / f"error_{index}.txt"
-
-
-def _ask(*command: str) -> str:
-    # A user's SQUEUE_PARTITION or SQUEUE_STATES would hide tasks.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
-    done = subprocess.run(
-        command, capture_output=True, text=True, errors="replace", env=environment
-    )
-    if done.returncode:
-        raise SlurmError(f"{command[0]} failed: {_one_line(done.stderr)}")
-    return done.stdout
-
-
-def _one_line(text: object) -> str:
-    return "; ".join(filter(None, str(text).splitlines()))
 
 
 def _write(text: str) -> None:

@@ -22,6 +22,7 @@ from flatsharp.locations import working_folder
 from flatsharp.training.trainer import State
 
 FORMAT = 1
+UNFINISHED = ".unfinished.json"
 
 
 class Store:
@@ -94,6 +95,20 @@ class Entry:
             return read_json(self.measures_path / f"{key}.json")
         return None
 
+    def unfinished(self, key: str) -> dict[str, Any]:
+        """The `values` that a long measure has so far, and the `seconds` that they took."""
+        with suppress(DamagedError):
+            return read_json(self.folder / f"{key}{UNFINISHED}")
+        return {"values": [], "seconds": 0}
+
+    def saved(self) -> dict[Path, int]:
+        """When each file was written. It changes whenever work on the run is kept."""
+        times = {}
+        for path in [*self.folder.glob("[!.]*.*"), *self.measures_path.glob("*.json")]:
+            with suppress(FileNotFoundError):
+                times[path] = path.stat().st_mtime_ns
+        return times
+
     def save_checkpoint(self, state: State) -> None:
         write_tensors(self.checkpoint_path, state)
 
@@ -104,6 +119,10 @@ class Entry:
 
     def save_measure(self, key: str, record: dict[str, Any]) -> None:
         write_json(self.measures_path / f"{key}.json", record)
+        (self.folder / f"{key}{UNFINISHED}").unlink(missing_ok=True)
+
+    def save_unfinished(self, key: str, values: list[Any], seconds: float) -> None:
+        write_json(self.folder / f"{key}{UNFINISHED}", {"values": values, "seconds": seconds})
 
     @contextmanager
     def claimed(self, wait: bool, notify: Callable[[str], None]) -> Iterator[None]:
@@ -127,7 +146,12 @@ class Entry:
 
         for leftover in self.folder.rglob(f".*{PARTIAL}"):
             leftover.unlink()
-        if self.record_path.exists() or self.measures_path.exists():
+        unfinished = f"*{UNFINISHED}"
+        if (
+            self.record_path.exists()
+            or self.measures_path.exists()
+            or any(self.folder.glob(unfinished))
+        ):
             # The measures go with the weights: another machine would retrain to other bits.
             with set_aside_if_damaged(self.folder):
                 read_json(self.record_path)
@@ -135,6 +159,6 @@ class Entry:
                 self.checkpoint_path.unlink(missing_ok=True)
         with set_aside_if_damaged(self.checkpoint_path):
             self.checkpoint()
-        for path in self.measures_path.glob("*.json"):
+        for path in [*self.measures_path.glob("*.json"), *self.folder.glob(unfinished)]:
             with set_aside_if_damaged(path):
                 read_json(path)

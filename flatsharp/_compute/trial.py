@@ -9,12 +9,23 @@ from torch import Tensor
 
 from flatsharp._compute.evaluate import Subject, take
 from flatsharp._compute.jobs import Job
+from flatsharp._compute.store import Store
 from flatsharp.register import Part, PluginError
-from flatsharp.training import Trainer
+from flatsharp.training import Trainer, network
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import as_inputs
+from flatsharp.training.trainer import initial_network
 
 EXAMPLES = 16
+CPU = torch.device("cpu")
+
+
+def fetch_weights(jobs: Iterable[Job], store: Store) -> None:
+    """Download and try the weights that trainings start from: a node may have no network."""
+    specs = (spec for job in jobs for spec in job.specs if spec.pretrained)
+    untrained = (spec for spec in specs if not store.entry(spec.run_id).has_weights())
+    for spec in {(spec.model, spec.pretrained): spec for spec in untrained}.values():
+        initial_network(spec, CPU)
 
 
 def try_parts(jobs: Iterable[Job]) -> None:
@@ -28,11 +39,13 @@ def try_parts(jobs: Iterable[Job]) -> None:
             if part.file and not part.file.is_file():
                 raise part.error("is out of the workers' reach; move it to a file under `plugins`")
         with torch.random.fork_rng([]):
-            trainer = Trainer(job.spec, torch.device("cpu"))
             if any(part.file for part in job.spec.parts):
-                _step(trainer)
+                _step(trainer := Trainer(job.spec.replace(compile=False), CPU))
+                model = trainer.model
+            else:
+                model = network(job.spec, CPU)
         for probe in job.probes:
-            subject = Subject(job.spec, trainer.model.eval(), probe.view)
+            subject = Subject(job.spec, model.eval(), probe.view)
             subject.batches = [(x[:EXAMPLES], y[:EXAMPLES]) for x, y in subject.batches[:1]]
             subject.view = dataclasses.replace(probe.view, match_loss=None)
             take(subject, [probe])

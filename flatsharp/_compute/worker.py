@@ -7,7 +7,6 @@ import json
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -15,6 +14,7 @@ from typing import Any
 
 # One thread, so that a run's bits do not depend on the number of cores or workers. The MALLOC
 # settings keep glibc from returning each step's buffers to the system, only to fault them in again.
+# The last six undo what a container may force: short mantissas, and no compilation.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -22,6 +22,12 @@ ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "ONEDNN_DEFAULT_FPMATH_MODE": "STRICT",
+    "TORCH_COMPILE_DISABLE": "0",
+    "TORCHDYNAMO_DISABLE": "0",
+    "TORCHDYNAMO_SUPPRESS_ERRORS": "0",
 }
 
 
@@ -31,7 +37,7 @@ def configure_torch() -> None:
 
     torch.set_num_threads(1)
     if torch.cuda.is_available():
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
@@ -40,10 +46,14 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a library's print must not pass for a reply
+    # While a thread waits on standard input, Windows blocks whatever else touches it, as loading
+    # SciPy's libraries and starting a program both do. So the thread gets a descriptor of its own.
+    lines = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.Queue[str] = queue.Queue()
 
     def listen() -> None:
-        for line in sys.stdin:
+        for line in lines:
             requests.put(line)
         os._exit(0)
 
@@ -62,12 +72,14 @@ def main() -> None:
     configure_torch()
     from filelock import Timeout
 
+    from flatsharp._compute.devices import gpus
     from flatsharp._compute.jobs import Job, perform
     from flatsharp._compute.store import Store
 
     while True:
         request = json.loads(requests.get())
         try:
+            gpus(use=True)
             job, store = Job.from_json(request["job"]), Store(request["store"])
             seconds, wait = request["checkpoint_seconds"], request["wait"]
             perform(job, store, seconds, wait, on_progress, lambda text: reply(notice=text))

@@ -67,6 +67,7 @@ def logit_scale_for_loss(logits: Any, labels: Any, target: float) -> float | Non
 
 def _checked(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
     try:
+        logits = logits.cpu() if isinstance(logits, Tensor) else logits  # MPS has no float64
         logits = torch.as_tensor(logits, dtype=torch.float64, device="cpu").detach()
         labels = torch.as_tensor(labels, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

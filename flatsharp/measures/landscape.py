@@ -1,6 +1,8 @@
 """The loss on a random plane through the weights."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any
 
@@ -30,17 +32,9 @@ def loss_landscape(
     (3, 3)
     """
     points, extent = whole_number("points", points, 2), positive_number("extent", extent)
-    axis = [extent * (2 * step / (points - 1) - 1) for step in range(points)]
-    with objective_of(model, data, seed=seed) as objective:
-        grid = np.full((points, points), objective.base_loss)
-        generator = stream(seed, "loss_landscape")
-        first, second = _direction(objective, generator), _direction(objective, generator)
-        for row, column in np.ndindex(points, points):
-            if axis[row] or axis[column]:
-                with objective.displaced(axis[row] * first + axis[column] * second):
-                    loss = objective.mean_loss()
-                grid[row, column] = loss if math.isfinite(loss) else math.inf
-    return grid
+    with _plane(model, data, points, extent, seed) as loss_at:
+        losses = [math.inf if loss is None else loss for loss in map(loss_at, range(points**2))]
+    return np.reshape(losses, (points, points))
 
 
 @register.measure(
@@ -51,8 +45,30 @@ def _of_run(
     points: Annotated[int, partial(whole_number, least=3, most=1001)] = 51,
     extent: Positive = 1.0,
 ) -> Result:
-    grid = loss_landscape(run.model, run.batches, points, extent, run.seed).tolist()
-    return {"detail": [[loss if math.isfinite(loss) else None for loss in row] for row in grid]}
+    with _plane(run.model, run.batches, points, extent, run.seed) as loss_at:
+        losses = run.collect(loss_at, points**2)
+    return {"detail": [losses[start : start + points] for start in range(0, points**2, points)]}
+
+
+@contextmanager
+def _plane(
+    model: nn.Module, data: Any, points: int, extent: float, seed: int
+) -> Iterator[Callable[[int], float | None]]:
+    """The loss at each point of the grid, numbered row by row; None where it overflows."""
+    axis = [extent * (2 * step / (points - 1) - 1) for step in range(points)]
+    with objective_of(model, data, seed=seed) as objective:
+        centre, generator = objective.base_loss, stream(seed, "loss_landscape")
+        first, second = _direction(objective, generator), _direction(objective, generator)
+
+        def loss_at(index: int) -> float | None:
+            a, b = axis[index // points], axis[index % points]
+            if not (a or b):
+                return centre
+            with objective.displaced(a * first + b * second):
+                loss = objective.mean_loss()
+            return loss if math.isfinite(loss) else None
+
+        yield loss_at
 
 
 def _direction(objective: Objective, generator: torch.Generator) -> Tensor:

@@ -1,7 +1,7 @@
 """What `measure` returns, and what a measure of a study's run takes and returns."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -29,6 +29,12 @@ class Run(Protocol):
 
     def batch(self, stored: Any, targets: Any) -> list[Any]:
         """Other examples, as batches for `model`."""
+
+    def collect(self, value: Callable[[int], Any], count: int) -> list[Any]:
+        """`value` of 0, 1, ... below `count`, each fit for JSON and independent of the others.
+
+        A measure's first call is saved as it goes, and goes on from there after an interruption.
+        """
 
 
 @dataclass(frozen=True)

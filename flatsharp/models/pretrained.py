@@ -23,18 +23,21 @@ def load_pretrained(network: nn.Module, name: str, source: str) -> None:
     from torchvision.models import get_model_weights
 
     architecture, head = NETWORKS[name]
+    weights = get_model_weights(architecture)["IMAGENET1K_V1"]
     try:
         if source == IMAGENET:
-            weights = get_model_weights(architecture)["IMAGENET1K_V1"]
             state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         elif Path(source).suffix == ".safetensors":
             state = load_file(source)
         else:
             state = torch.load(source, map_location="cpu", weights_only=True)
     except Exception as error:
+        remedy = f"set `pretrained` to a file that holds torchvision's {architecture} weights"
+        if source == IMAGENET:
+            cache = Path(torch.hub.get_dir(), "checkpoints")
+            remedy = f"download {weights.url} by other means into {cache}, or {remedy}"
         raise ValueError(
-            f"cannot read the pretrained {name} from {source!r} ({error}); set `pretrained` "
-            f"to a file that holds torchvision's {architecture} weights"
+            f"cannot read the pretrained {name} from {source!r} ({error}); {remedy}"
         ) from error
     new_head = network.get_submodule(head).state_dict(prefix=f"{head}.")
     try:

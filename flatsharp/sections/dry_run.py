@@ -4,24 +4,36 @@ import math
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
+import torch
 
-from flatsharp._compute.estimate import estimate
+from flatsharp._compute.devices import gpus, in_words
+from flatsharp._compute.estimate import against_float32, estimate
 from flatsharp._compute.jobs import Job, missing_jobs
-from flatsharp._compute.local import default_workers
+from flatsharp._compute.local import usable_cores
+from flatsharp._compute.packing import pack
 from flatsharp._compute.store import Store
 from flatsharp.data._readers.lookup import find_dataset
 from flatsharp.data.catalogue import PUBLISHED
-from flatsharp.training import default_device
+from flatsharp.study.profile import Slurm
 from flatsharp.training.tasks import DataSpec, Images, load_task
 
+SLOWER = 1.1  # a smaller ratio of two timings may be noise
 
-def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | None) -> None:
+
+def print_plan(
+    plans: Mapping[str, Sequence[Job]],
+    store: Store,
+    workers: int | None,
+    slurm: Slurm | None = None,
+) -> None:
     """Downloads and writes nothing. Runs whose data is not at hand are listed, but not timed."""
     needed = [job for jobs in plans.values() for job in jobs]
     problems = {data: why for data in {job.spec.data for job in needed} if (why := _problem(data))}
     at_hand = [job for job in needed if job.spec.data not in problems]
     missing = missing_jobs(at_hand, store)
-    costs = {job.spec: estimate(job, store, default_device()) for job in missing}
+    cards = [] if slurm or not missing else gpus(use=True)  # a login node's are not the tasks'
+    device = torch.device("cuda" if cards else "cpu")
+    costs = {job.spec: estimate(job, store, device) for job in missing}
     lacking = {spec for job in missing for spec in job.specs}
     rows, seen = [], set()
     for notebook, jobs in plans.items():
@@ -48,7 +60,7 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
         )
         print(table.round(1).reset_index().to_string(index=False, na_rep="?"))
     to_train = sum(bool(row["to train"]) for row in rows)
-    workers = workers or default_workers()
+    workers = workers or len(cards) or usable_cores()
     seconds = [cost.seconds for cost in costs.values()]
     minutes = max([sum(seconds) / workers, *seconds]) / 60
     duration = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
@@ -56,9 +68,19 @@ def print_plan(plans: Mapping[str, Sequence[Job]], store: Store, workers: int | 
     print(
         f"\n{len(seen)} runs: {len(seen) - to_train} in the store, {to_train} to train; "
         f"{len(lacking) + sum(spec.data in problems for spec in seen)} to measure.\n"
-        f"Roughly {duration} on {workers} workers of this machine, "
+        f"Roughly {duration} on {workers} workers of this machine ({in_words(cards)}), "
         f"and {megabytes:,.0f} MB more in {store.root}."
     )
+    if slurm:
+        packs = pack(missing, store, slurm)
+        print(f"On Slurm: {len(packs)} task(s), {sum(each.gpu for each in packs)} with a GPU.")
+    halved = [s for s, cost in costs.items() if s.precision == "bfloat16" and cost.training]
+    for (data, model), spec in {(s.data.name, s.model): s for s in halved}.items():
+        if (ratio := against_float32(spec, device)) > SLOWER:
+            print(
+                f"bfloat16 is slower here: a step of {model} on {data} takes {ratio:.1f} times as "
+                "long as with `precision: float32`."
+            )
     if problems:
         raise ValueError(
             "the estimate leaves out some data. " + " ".join(sorted(problems.values()))

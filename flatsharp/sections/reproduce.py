@@ -65,7 +65,7 @@ def reproduce(options: Options) -> None:
     ]
     plans = plan(calls)
     if options.dry_run:
-        print_plan(plans, study.store, options.jobs)
+        print_plan(plans, study.store, options.jobs, profile.slurm if options.slurm else None)
         return
 
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)

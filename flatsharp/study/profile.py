@@ -149,6 +149,8 @@ class Slurm(Section):
     memory_gb: Count | None = None
     minutes: Count = 240
     concurrency: Count = 64
+    pack_minutes: NotNegative = 60  # small runs share a task, without a GPU, up to this long
+    cpu_partition: Word | None = None  # for those tasks, where the others have a GPU
 
 
 class Profile(Section):

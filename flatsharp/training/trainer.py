@@ -61,6 +61,13 @@ def initial_network(spec: RunSpec, device: torch.device) -> nn.Module:
     return model
 
 
+def _compiled(model: nn.Module) -> Any:
+    """Left to itself, torch gives up compiling after eight variants of one function, counted over
+    all earlier runs, and picks its kernels by the shapes that it has met so far."""
+    torch.compiler.reset()
+    return torch.compile(model, dynamic=False)
+
+
 def batch_sizes(examples: int, batch_size: int) -> list[int]:
     """An epoch's batches. A last batch of one joins the one before, for batch norm's sake."""
     full, rest = divmod(examples, batch_size)
@@ -78,7 +85,7 @@ class Trainer:
         self.targets = self.task.train.targets.to(device)
         self.augmentation = self.task.augmentation if spec.augment else None
         self.model = initial_network(spec, device)
-        self.forward: Any = torch.compile(self.model) if spec.compile else self.model
+        self.forward: Any = _compiled(self.model) if spec.compile else self.model
         self.forward.register_forward_hook(lambda _, given, made: self._outputs.append(made))
         self._outputs: list[Tensor] = []
         self.curve, self.target = Curve(), math.nan  # no check has yet been at or under `target`

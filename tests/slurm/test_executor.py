@@ -4,17 +4,26 @@ import os
 import time
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from flatsharp._compute import slurm
+from flatsharp._compute import packing, sbatch, slurm
+from flatsharp._compute.estimate import Estimate
 from flatsharp._compute.jobs import Job, perform
 from flatsharp._compute.local import JobError
-from flatsharp._compute.slurm import MAX_IDLE_TRIES, SlurmExecutor, largest_array
+from flatsharp._compute.sbatch import largest_array
+from flatsharp._compute.slurm import MAX_IDLE_TRIES, SlurmExecutor
 from flatsharp._compute.store import Store
+from flatsharp._compute.trial import try_parts
 from flatsharp._compute.worker import ENVIRONMENT
+from flatsharp.models.pretrained import torchvision_network
+from flatsharp.study.probes import Probe
 from flatsharp.study.profile import Slurm
-from flatsharp.training import Circles, RunSpec
+from flatsharp.training import Circles, Images, RunSpec
 
 SPECS = [RunSpec(Circles(0.5), "mlp", 4, 2, 50, 0.1, seed=seed) for seed in range(5)]
+LANDSCAPE = Probe("landscape", "landscape", options={"points": 3})
 PROGRAMS = {
     "srun": "",
     "scontrol": "echo 'MaxArraySize            = 3'",
@@ -45,7 +54,8 @@ class Cluster:
         monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
     def executor(self, specs, store=None, **settings):
-        return SlurmExecutor(list(map(Job, specs)), store or self.store, 60, Slurm(**settings))
+        jobs = [spec if isinstance(spec, Job) else Job(spec) for spec in specs]
+        return SlurmExecutor(jobs, store or self.store, 60, Slurm(**{"pack_minutes": 0} | settings))
 
     def scripts(self):
         return [path.read_text() for path in sorted((self.folder / "scripts").iterdir())]
@@ -161,6 +171,110 @@ def test_tries_that_save_a_checkpoint_are_not(cluster):
     with cluster.executor(SPECS[:1]) as executor:
         executor.wait(SPECS[:1])
     assert len(cluster.scripts()) == MAX_IDLE_TRIES + 2
+
+
+def test_tries_that_save_part_of_a_landscape_are_not(cluster):
+    job, entry = Job(SPECS[0], (LANDSCAPE,)), cluster.store.entry(SPECS[0].run_id)
+    perform(Job(SPECS[0]), cluster.store, 60)
+
+    def time_out():
+        def stop(trained, measured):
+            raise TimeoutError
+
+        with pytest.raises(TimeoutError):
+            perform(job, cluster.store, 0, on_progress=stop)
+        cluster.drop()
+
+    def finish():
+        assert len(entry.unfinished(LANDSCAPE.key(job.spec))["values"]) == MAX_IDLE_TRIES + 1
+        perform(job, cluster.store, 60)
+        cluster.drop()
+
+    cluster.between_polls(*[time_out] * (MAX_IDLE_TRIES + 1), finish)
+    with cluster.executor([job]) as executor:
+        executor.wait(SPECS[:1])
+    assert len(cluster.scripts()) == MAX_IDLE_TRIES + 2
+
+
+def test_small_runs_share_a_task_without_a_gpu_and_are_attached_to(cluster, capsys):
+    specs = [SPECS[0].replace(width=512), *SPECS, SPECS[0].replace(epochs=10**8)]
+    keys = {"partition": "gpu", "constraint": "a100", "cpu_partition": "cpu", "gpus": 1}
+    with cluster.executor(specs, pack_minutes=60, **keys), cluster.executor(specs[3:5]):
+        small, large = cluster.scripts()
+    assert "--partition=cpu\n" in small and "export CUDA_VISIBLE_DEVICES=-1\n" in small
+    assert not any(flag in small for flag in ("--gres", "--constraint", "--array"))
+    assert all(f in large for f in ("--gres=gpu:1", "=a100", "--partition=gpu", "--array=0-1%"))
+    assert "CUDA_VISIBLE_DEVICES" not in large and "--dependency" not in large
+    said = capsys.readouterr().err
+    assert "1 task(s) with no GPU, for 5 run(s)" in said and "attached to 1 task" in said
+
+
+def test_a_run_that_waits_its_turn_in_a_pack_is_not_idle(cluster):
+    cluster.between_polls(*(lambda spec=spec: cluster.finish([spec]) for spec in SPECS))
+    with cluster.executor(SPECS, pack_minutes=60) as executor:
+        executor.wait(SPECS)
+    sent = [path.read_text().split() for path in cluster.store.root.glob("slurm/*/runs.txt")]
+    ids = [spec.run_id for spec in SPECS]
+    assert sorted(sent, key=len, reverse=True) == [ids[done:] for done in range(len(SPECS))]
+
+
+def test_a_pack_that_saves_nothing_is_bounded(cluster):
+    cluster.between_polls(*[cluster.drop] * MAX_IDLE_TRIES)
+    executor = cluster.executor(SPECS, pack_minutes=60)
+    with pytest.raises(JobError, match="seed 0: 3 tries in a row saved nothing"), executor:
+        executor.wait(SPECS)
+
+
+@given(st.lists(st.floats(0, 5000), max_size=60), st.integers(1, 200), st.integers(1, 8))
+def test_packs_hold_each_job_once_and_fit_their_time(seconds, minutes, concurrency):
+    settings = Slurm(gpus=1, minutes=minutes, concurrency=concurrency)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "estimate", lambda i, *_: Estimate(seconds[i], 0, 0, 1, seconds[i]))
+        packs = packing.pack(range(len(seconds)), None, settings)
+    assert sorted(job for pack in packs for job in pack.jobs) == [*range(len(seconds))]
+    for jobs, gpu in packs:
+        assert all((seconds[job] > 3600) == gpu for job in jobs)
+        assert len(jobs) == 1 or sum(seconds[j] for j in jobs) <= min(3600, 30 * minutes) + 1e-6
+
+
+def test_a_task_that_was_granted_a_gpu_does_not_fall_back_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(sbatch.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "init", lambda: torch._assert(False, "too old"))
+    work = [("a run", Job(SPECS[0]).to_json())]
+    with pytest.raises(ValueError):
+        sbatch._work(work, tmp_path / "store", 60, True, tmp_path / "error")
+    assert "too old" in (said := (tmp_path / "error").read_text()) and "slurm.gpus to 0" in said
+    assert not (tmp_path / "store").exists()
+
+
+def test_imagenet_weights_are_fetched_before_submitting(cluster, tmp_path, monkeypatch):
+    from torchvision.models import _api
+
+    spec = RunSpec(Images("digits", None, 2, 2), "resnet18", 64, 0, 10, 0.1, pretrained="imagenet")
+    weights, fetched_after = torchvision_network("resnet18", 1000).state_dict(), []
+
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    def download(*_, **__):
+        fetched_after.append(len(cluster.scripts()))
+        return weights
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(_api, "load_state_dict_from_url", offline)
+    remedy = rf"download https://\S+pth by other means into {tmp_path}/torch/hub/checkpoints"
+    with pytest.raises(ValueError, match=remedy), cluster.executor([spec]):
+        pass
+    monkeypatch.setattr(_api, "load_state_dict_from_url", download)
+    with cluster.executor([spec, spec.replace(seed=1)]):
+        assert fetched_after == [0]
+    assert f"export TORCH_HOME={tmp_path}/torch\n" in cluster.scripts()[0]
+
+    perform(Job(spec), cluster.store, 60)  # a trained run needs no download to be measured
+    monkeypatch.setattr(_api, "load_state_dict_from_url", offline)
+    try_parts([job := Job(spec, (LANDSCAPE,))])
+    with cluster.executor([job]):
+        pass
 
 
 def test_a_retry_waits_for_a_free_place(cluster):

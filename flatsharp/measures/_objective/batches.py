@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
+from flatsharp.measures._objective.precision import off_mps
+
 TARGET_KEYS = ("labels", "label", "targets", "target")
 CHUNK = 32 * 3 * 32 * 32  # input values for each thread, so that activations stay in the cache
 OUTPUTS = 2**19  # output values in a chunk: a loss holds several copies of them in float64
@@ -164,7 +166,9 @@ def _as_batch(item: Any, need_targets: bool, *, copy: bool) -> Batch:
         )
 
     def keep(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone() if copy or tensor.is_inference() else tensor.detach()
+        return off_mps(
+            tensor.detach().clone() if copy or tensor.is_inference() else tensor.detach()
+        )
 
     inputs, targets = map_tensors(keep, (inputs, targets))
     if not isinstance(targets, Tensor) or targets.ndim == 0:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flatsharp.measures._objective.precision import off_mps
 from flatsharp.measures._objective.state import CONTAINERS, attributes, refill
 
 
@@ -42,7 +43,8 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             return None
         if id(tensor) not in copies:
             short = tensor.is_floating_point() and tensor.element_size() < 4
-            working = tensor.detach().float() if short else tensor.detach().clone()
+            working = off_mps(tensor.detach())
+            working = working.float() if short else working.clone()
             if isinstance(tensor, nn.Parameter):
                 working = nn.Parameter(working, requires_grad=False)
                 if tensor.requires_grad:

@@ -1,7 +1,8 @@
 """Switching off, for a while, each of torch's shortcuts that would change a measure."""
 
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +14,16 @@ from torch.utils import checkpoint
 from torch.utils._pytree import tree_map
 
 _CASTS = {"float": 4, "half": 2, "bfloat16": 2}  # to so many bytes
+_FORCING = (  # libraries read these once, and some then ignore torch's flags
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "DNNL_DEFAULT_FPMATH_MODE",
+)
 
 
 @contextmanager
-def exact_arithmetic(devices: Iterable[torch.device], *, recurrent: bool) -> Iterator[None]:
+def exact_arithmetic(devices: Collection[torch.device], *, recurrent: bool) -> Iterator[None]:
     """Eager, true float32 arithmetic with gradients off, whatever mode the caller is in."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -25,6 +32,7 @@ def exact_arithmetic(devices: Iterable[torch.device], *, recurrent: bool) -> Ite
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         _forbid_short_mantissas(stack)
+        _refuse_forced_mantissas(devices)
         # The Transformer fast path bypasses hooks, and zeroes padded positions only when no
         # gradient is wanted: measures with and without gradients would see different functions.
         attention = torch.backends.mha
@@ -77,6 +85,11 @@ class Widened(TorchFunctionMode):
         return value.to(self.dtype) if isinstance(value, Tensor) else self.dtype
 
 
+def off_mps(tensor: Tensor) -> Tensor:
+    """Apple's GPU has no float64, which every measure needs, so its tensors are used on the CPU."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
 def operation_name(func: Any) -> str:
     """The name of a torch function, method or property."""
     name = getattr(func, "__name__", "")
@@ -103,6 +116,27 @@ def _forbid_short_mantissas(stack: ExitStack) -> None:
     for flag in flags:
         if flag.fp32_precision != "none":
             flag.fp32_precision = "ieee"
+
+
+def _refuse_forced_mantissas(devices: Collection[torch.device]) -> None:
+    """Where the environment asks for less than float32, see whether it still gets its way."""
+    forced = [
+        name for name in _FORCING if os.environ.get(name, "").upper() not in ("", "0", "STRICT")
+    ]
+    for device in {d if d.type == "cuda" else torch.device("cpu") for d in devices if forced}:
+        x = torch.randn(
+            64, 64, 8, 8, generator=torch.Generator(), dtype=torch.float32, device="cpu"
+        )
+        for product in (
+            lambda x: torch.conv2d(x, x[..., :3, :3]),
+            lambda x: x.view(512, -1) @ x.view(512, -1).flip(0).T,
+        ):
+            exact = product(x.double())
+            if (product(x.to(device)).cpu() - exact).norm() > 3e-5 * exact.norm():  # TF32: 3e-4
+                raise ValueError(
+                    f"the environment makes {device} round float32 products, which can swamp a "
+                    f"measure: unset {' and '.join(forced)}, and start Python again"
+                )
 
 
 def _restore_precision(flag: Any, precision: str) -> None:

@@ -33,7 +33,7 @@ class TorchLoss(Loss):
     """
 
     def __init__(self, module: Any, *, classes_last: bool = False) -> None:
-        self._module, self._reduction = copy.deepcopy(module).double(), module.reduction
+        self._module, self._reduction = copy.deepcopy(module).cpu().double(), module.reduction
         self._module.reduction, self._classes_last = "none", classes_last
         if isinstance(module, nn.CrossEntropyLoss):
             self.name = "cross_entropy"
