@@ -25,7 +25,7 @@ SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever i
 SECONDS_AROUND_A_STEP = 2e-4
 MEASURE_BYTES = 4096
 LONG_CALL_SECONDS = 0.1
-MOST_BYTES_TIMED = 50e6  # of weights; a wider network is timed narrower, and scaled
+MOST_BYTES_TIMED = 20e6  # of weights; a wider network is timed narrower, and scaled
 
 
 @dataclass(frozen=True)
@@ -99,20 +99,17 @@ def _timing(spec: RunSpec, device: torch.device) -> _Timing:
 @cache
 def _scaled(spec: RunSpec, device: torch.device, version: object) -> _Timing:
     """The timing, without building a network that may not fit in memory."""
-    narrow, size = spec.replace(width=min(spec.width, spec.parts[0].width)), 0
-    if narrow != spec:
-        with suppress(Exception), torch.device("meta") as meta:  # not every model can be built so
-            size = _bytes(network(spec, meta))
-            while narrow.width * 2 < spec.width:
-                if (
-                    _bytes(network(wider := narrow.replace(width=narrow.width * 2), meta))
-                    > MOST_BYTES_TIMED
-                ):
-                    break
-                narrow = wider
+    usual, sizes = spec.parts[0].width, {}
+    if spec.width > usual:
+        load_task(spec.data)  # now, or the data too would be made without values
+        doublings = (usual * 2**power // 4 for power in range(spec.width.bit_length()))
+        for width in [*(width for width in doublings if 0 < width < spec.width), spec.width]:
+            with suppress(Exception), torch.device("meta") as meta:  # a user's model may refuse
+                sizes[width] = _bytes(network(spec.replace(width=width), meta))
+    size, fitting = sizes.get(spec.width, 0), [w for w in sizes if sizes[w] <= MOST_BYTES_TIMED]
     if size <= MOST_BYTES_TIMED:
         return _time(spec, device)
-    timing = _time(narrow, device)
+    timing = _time(spec.replace(width=max(fitting, default=min(sizes))), device)
     factor = size / timing.weights_bytes
     return _Timing(timing.step * factor, timing.forward * factor, size)
 

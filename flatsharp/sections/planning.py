@@ -1,6 +1,9 @@
 """Ask notebooks which runs they need, by executing their first cells in a real kernel."""
 
+import ctypes
 import json
+import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +23,11 @@ def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
     quieten_libraries()
     notebook = nbformat.v4.new_notebook()
     client = NotebookClient(notebook, kernel_manager_class=OwnKernel, shutdown_kernel="immediate")
-    with tempfile.TemporaryDirectory() as scratch, client.setup_kernel(cleanup_kc=True):
+    # Login nodes cap the address space. torch maps 3 GB of it, and glibc 64 MB for each thread.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX, for this process
+    kernel = client.setup_kernel(cleanup_kc=True, env={"MALLOC_ARENA_MAX": "1", **os.environ})
+    with tempfile.TemporaryDirectory() as scratch, kernel:
         paths = {call.stem: Path(scratch) / f"{index}.jsonl" for index, call in enumerate(calls)}
         for call in calls:
             paths[call.stem].touch()

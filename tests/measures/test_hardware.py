@@ -74,7 +74,7 @@ def test_a_model_on_mps_is_measured_as_its_copy_on_the_cpu():
         }
         module._buffers = {k: v.as_subclass(OnMPS) for k, v in module._buffers.items()}
     with pytest.raises(TypeError, match="float64"):
-        there(its_data[0]).double()
+        there.eval()(its_data[0]).double()
     names = ["loss", "fisher_rao", "relative_flatness", "sam_sharpness", "hessian_top_eigenvalue"]
     for take in (
         lambda *given: flatsharp.measure(*given, names),

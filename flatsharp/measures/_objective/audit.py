@@ -23,7 +23,7 @@ from flatsharp.measures._objective.derivatives import (
     matches_differences,
     recording,
 )
-from flatsharp.measures._objective.precision import operation_name
+from flatsharp.measures._objective.precision import off_mps, operation_name
 from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures._objective.running import Runner
 from flatsharp.measures._objective.state import State, attributes
@@ -216,7 +216,7 @@ class Audit:
             for tensor in chain(model.parameters(), model.buffers()):
                 if tensor.is_floating_point():
                     source = self._originals.get(id(tensor), tensor)  # a pass may have changed it
-                    change(tensor, "data", source.detach().to(torch.float64, copy=True))
+                    change(tensor, "data", off_mps(source.detach()).to(torch.float64, copy=True))
             for module in model.modules():
                 if isinstance(module, nn.Embedding):  # torch holds its padding row constant
                     change(module, "padding_idx", None)

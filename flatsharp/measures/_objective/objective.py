@@ -20,7 +20,7 @@ from flatsharp.measures._objective.function_loss import FunctionLoss
 from flatsharp.measures._objective.layout import try_channels_last
 from flatsharp.measures._objective.losses import CrossEntropy, Loss, LossFunction, SquaredError
 from flatsharp.measures._objective.model_loss import model_loss
-from flatsharp.measures._objective.precision import exact_arithmetic
+from flatsharp.measures._objective.precision import exact_arithmetic, off_mps
 from flatsharp.measures._objective.progress import Progress
 from flatsharp.measures._objective.randomness import derived_seed, global_generators, seeded_globals
 from flatsharp.measures._objective.running import Runner
@@ -115,7 +115,7 @@ class Objective:
     def homes(self) -> list[Tensor]:
         """The model's own θ in parts, which must not be written to. Most are not even copies."""
         pairs = zip(self._originals, self.weights, strict=True)
-        return [original.detach().to(weight.dtype) for original, weight in pairs]
+        return [off_mps(original.detach()).to(weight.dtype) for original, weight in pairs]
 
     def flatten(self, parts: Sequence[Tensor]) -> Tensor:
         """One vector from a tensor for each trainable parameter."""
