@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from flatsharp import register
 from flatsharp.data import MAX_IMAGE_SIZE
@@ -28,6 +35,7 @@ from flatsharp.study.schema import (
     Share,
     Width,
     Word,
+    listed,
     typed,
 )
 from flatsharp.training import Registered
@@ -78,7 +86,9 @@ class Condition(Section):
         """The settings of a run of this condition, besides its data, network and seed."""
         own = self.set.model_dump(exclude_unset=True)
         inherited = recipe.model_dump(include={*Shared.model_fields, *self.use})
-        changes = inherited | ({"criterion_options": {}} if "criterion" in own else {}) | own
+        if "criterion" in own:
+            own.setdefault("criterion_options", {})
+        changes = inherited | own
         part, given = register.criterion[changes["criterion"]], changes["criterion_options"]
         options = {key: typed(value, part.defaults.get(key)) for key, value in given.items()}
         part.settings(options)
@@ -166,7 +176,7 @@ class Profile(Section):
     training: Recipe = Recipe()
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
     measures: Measures = {}
-    also_measure: Annotated[Several[Measure], Field(min_length=0)] = ()
+    also_measure: Annotated[tuple[Measure, ...], BeforeValidator(listed)] = ()
     checkpoint_seconds: NotNegative = 60
     slurm: Slurm = Slurm()
 

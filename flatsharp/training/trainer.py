@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,11 +61,11 @@ def initial_network(spec: RunSpec, device: torch.device) -> nn.Module:
     return model
 
 
-def _compiled(model: nn.Module) -> Any:
+def _compiled(model: nn.Module) -> nn.Module:
     """Left to itself, torch gives up compiling after eight variants of one function, counted over
     all earlier runs, and picks its kernels by the shapes that it has met so far."""
     torch.compiler.reset()
-    return torch.compile(model, dynamic=False)
+    return cast(nn.Module, torch.compile(model, dynamic=False))
 
 
 def batch_sizes(examples: int, batch_size: int) -> list[int]:
@@ -85,7 +85,7 @@ class Trainer:
         self.targets = self.task.train.targets.to(device)
         self.augmentation = self.task.augmentation if spec.augment else None
         self.model = initial_network(spec, device)
-        self.forward: Any = _compiled(self.model) if spec.compile else self.model
+        self.forward = _compiled(self.model) if spec.compile else self.model
         self.forward.register_forward_hook(lambda _, given, made: self._outputs.append(made))
         self._outputs: list[Tensor] = []
         self.curve, self.target = Curve(), math.nan  # no check has yet been at or under `target`
@@ -148,6 +148,9 @@ class Trainer:
         self._outputs.clear()
         if spec.rho:
             loss: Any = self.optimiser.step(closure)
+            if self.optimiser.skipped_steps:  # diverge, as a plain optimiser would have
+                for weight in self.model.parameters():
+                    weight.detach().fill_(math.nan)
         else:  # not every optimiser calls its closure
             loss = closure()
             self.base.step()
