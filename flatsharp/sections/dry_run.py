@@ -17,7 +17,7 @@ from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.study.profile import Slurm
 from flatsharp.training.tasks import DataSpec, Images, load_task
 
-SLOWER = 1.1  # a smaller ratio of two timings may be noise
+SLOWER = 1.2  # a smaller ratio of two timings may be noise
 
 
 def print_plan(
