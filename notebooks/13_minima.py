@@ -396,23 +396,23 @@ CLAIMS = {
         "SAM gives local robustness: a lower worst-case adaptive sharpness",
         [paired(a, b, "adaptive_sharpness_worst") for a, b in without_sam],
     ),
-    "C15": ("Regularised runs withstand PGD better", on_each_task("adversarial_accuracy_margin_2")),
-    "C16": ("Regularised minima hold more complex functions", on_each_task("boundary_crossings")),
+    "C15": ("regularised runs withstand PGD better", on_each_task("adversarial_accuracy_margin_2")),
+    "C16": ("regularised minima hold more complex functions", on_each_task("boundary_crossings")),
     "C17": (
-        "At minima of equal loss, regularised runs are sharper",
+        "at minima of equal loss, regularised runs are sharper",
         on_each_task("relative_flatness"),
     ),
-    "C18": ("At minima of equal loss, they are more accurate", on_each_task("test_accuracy")),
+    "C18": ("at minima of equal loss, they are more accurate", on_each_task("test_accuracy")),
     "C19": (
-        "Making a minimum flatter makes it more accurate",
+        "making a minimum flatter makes it more accurate",
         [replace(effect, testable=counts[effect.condition]) for effect in accuracy],
     ),
     "C20": (
-        "Sharper minima have a wider generalisation gap",
+        "sharper minima have a wider generalisation gap",
         [kendall(m) for m in ("relative_flatness", "fisher_rao", "gradient_norm")],
     ),
-    "C21": ("At equal loss, SAM's radius sharpens", by_level(radius, "rho")),
-    "C22": ("At equal loss, random labels sharpen", by_level(noise, "label_noise")),
+    "C21": ("at equal loss, SAM's radius sharpens", by_level(radius, "rho")),
+    "C22": ("at equal loss, random labels sharpen", by_level(noise, "label_noise")),
 }
 findings = pd.concat(
     judge(claim, cells, -1 if claim == "C14" else 1, planned=True)
@@ -421,24 +421,23 @@ findings = pd.concat(
 paper.findings(findings)
 
 VERBS = {
-    "holds": "It holds for",
-    "reversed": "It is reversed for",
-    "absent": "Any effect is too small to matter for",
-    "undecided": "It is undecided for",
-    "descriptive": "There is no test, only a description, for",
+    "holds": "it holds for",
+    "reversed": "it is reversed for",
+    "absent": "any effect is too small to matter for",
+    "undecided": "it is undecided for",
+    "descriptive": "there is no test, only a description, for",
 }
 for claim, rows in findings.groupby("claim", sort=False):
     by = "measure" if claim == "C20" else "condition"
-    what = "rank correlations with the gap" if claim == "C20" else label(rows.measure.iloc[0])
-    text = f"{claim}. {CLAIMS[claim][0]}. Judged by: {what}."
+    what = "rank correlation with the gap" if claim == "C20" else label(rows.measure.iloc[0])
+    text = f"{claim}, the claim that {CLAIMS[claim][0]}. Measure: {what}."
     for dataset, own in rows.groupby("dataset", sort=False):
-        text += f" On {value_label(dataset)}:"
         for finding in (finding for finding in VERBS if finding in set(own.finding)):
             cells = [
-                f"{label(row[by])}, {in_words(row)}"
+                f"{label(row[by])}: {in_words(row)}"
                 for _, row in own[own.finding == finding].iterrows()
             ]
-            text += f" {VERBS[finding]} {'; '.join(cells)}."
+            text += f" On {value_label(dataset)}, {VERBS[finding]} {'; '.join(cells)}."
     if claim == "C19" and len(weak := counts.index[~counts]):
         text += f" Relative flatness fell under 1.5 times for {', '.join(map(label, weak))}."
     paper.text(f"finding_{claim}", text)

@@ -91,7 +91,8 @@ def test_the_extending_page_shows_the_project_that_the_tests_run(tmp_path):
 
 def test_every_profile_key_is_described():
     text = "".join(
-        (PROJECT / "docs" / f"{n}.md").read_text() for n in ("profiles", "clusters", "extending")
+        (PROJECT / "docs" / f"{n}.md").read_text()
+        for n in ("profiles", "clusters", "extending", "minima")
     )
     load_profile("smoke")
     kinds = [*vars(profile).values(), *(part.function for part in register.section.values())]

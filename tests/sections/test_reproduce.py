@@ -80,7 +80,7 @@ def test_sams_effects_are_told_for_each_column_of_their_table(smoke):
 
 
 def test_every_notebook_ran_with_its_plots_inline(smoke):
-    assert len(notebooks()) == 12
+    assert len(notebooks()) == 13
     for source in notebooks().values():
         copies = sorted((smoke.out / "notebooks").glob(f"{source.stem}*.ipynb"))
         cells = [c for c in nbformat.read(copies[0], 4).cells if c.cell_type == "code"]
@@ -117,6 +117,21 @@ def test_every_claim_has_cells_and_a_verdict(smoke):
     assert set(claims.verdict) <= {"supported", "contradicted", "mixed", "inconclusive"}
     assert (claims.cells > 0).all()
     assert claims.cells.sum() == len(read_csv(smoke.out / "tables" / "claim_cells.csv"))
+
+
+def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
+    minima, findings = read_csv(smoke.out / "minima.csv"), read_csv(smoke.out / "findings.csv")
+    assert set(minima.arm) == {"conditions", "push", "long", "radius", "noise", "grid"}
+    reached = minima[minima.reached]
+    assert len(reached) > 0.8 * len(minima)
+    assert list(reached.loss) == pytest.approx(list(reached.rung), rel=1e-4)
+    assert (reached.loss_unscaled <= reached.rung * 1.0001).all()
+    assert list(findings.claim.unique()) == [f"C{number}" for number in range(14, 23)]
+    assert findings.planned.all()
+    last = reached[(reached.rung == 1.5) & (reached.arm == "conditions")]
+    by_seed = last.pivot(index="seed", columns="condition", values="relative_flatness")
+    (effect,) = findings.query("claim == 'C17' and condition == 'sam'").effect
+    assert effect == pytest.approx((by_seed.sam / by_seed.baseline).prod() ** (1 / 2))
 
 
 def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
