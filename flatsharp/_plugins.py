@@ -1,16 +1,20 @@
 """Running the files in which users declare their parts."""
 
+import ast
 import hashlib
+import importlib
 import sys
 import traceback
 from collections.abc import Iterable
-from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from flatsharp import register
 from flatsharp.register import TABLES, Part, PluginError
 
 _loaded: dict[Path, tuple[bytes, list[Part]]] = {}
+_seen: set[Path] = set()  # every file that has counted as part of a plugin
 
 
 def load_plugins(paths: Iterable[str | Path], *, again: bool = True) -> None:
@@ -30,27 +34,44 @@ def load_plugins(paths: Iterable[str | Path], *, again: bool = True) -> None:
 
 
 def _load(file: Path, together: list[Path]) -> None:
-    finder = ModuleFinder([str(file.parent)], excludes=["flatsharp"])
-    finder.run_script(str(file))  # the modules that it imports from its folder count as its content
-    sources = {n: Path(p) for n, m in sorted(finder.modules.items()) if (p := vars(m)["__file__"])}
-    content = b"".join(path.read_bytes() for path in sources.values())
+    sources, folder = _sources(file), str(file.parent)
+    content = b"".join(sources[path] for path in sorted(sources))
     if _loaded.get(file) == (content, _parts_of(file)):
         return
     _loaded.pop(file, None)
-    for name, path in sources.items():
-        if getattr(sys.modules.get(name), "__file__", None) == str(path) and name != "__main__":
-            del sys.modules[name]
+    _seen.update(sources)
+    neighbours = {path.relative_to(folder).parts[0].removesuffix(".py") for path in sources}
+    for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
+        if Path(getattr(sys.modules[name], "__file__", None) or file) in _seen:
+            del sys.modules[name]  # an older copy, or another plugin's module of that name
+    if len(sources) > 1:  # after the installed packages, and before other plugins' folders
+        others = {str(path.parent) for path in _loaded} - {folder}
+        sys.path[:] = sorted(dict.fromkeys([*sys.path, folder]), key=others.__contains__)
+        importlib.invalidate_caches()
     for table in TABLES:
         table.parts = {name: part for name, part in table.parts.items() if part.file != file}
     module = ModuleType(f"plugin_{hashlib.sha256(bytes(file)).hexdigest()[:8]}")
-    vars(module).update(__file__=str(file), __content__=content, __together__=together)
-    sys.modules[module.__name__] = module
-    sys.path.append(str(file.parent))
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    register.loading.update(dict.fromkeys(sources, (file, content, together)))
     try:
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        exec(compile(sources[file], file, "exec"), vars(module))
     finally:
-        sys.path.remove(str(file.parent))
+        register.loading.clear()
     _loaded[file] = (content, _parts_of(file))
+
+
+def _sources(file: Path) -> dict[Path, bytes]:
+    """The file, and all that it imports from its own folder, however indirectly."""
+    found, pending = {}, [file]
+    while pending:
+        if (path := pending.pop()) not in found:
+            found[path] = path.read_bytes()
+            nodes: list[Any] = [*ast.walk(ast.parse(found[path], path))]
+            names = [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
+            names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+            for top in {name.partition(".")[0] for name in names} - {"flatsharp"}:
+                pending += [*file.parent.glob(f"{top}.py"), *(file.parent / top).rglob("*.py")]
+    return found
 
 
 def _parts_of(file: Path) -> list[Part]:

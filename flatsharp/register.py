@@ -23,6 +23,9 @@ Count = Annotated[int, whole_number]
 Draws = Annotated[int, partial(whole_number, least=2)]
 Positive = Annotated[float, positive_number]
 
+# While a plugin runs, for each of its files: the plugin, its content, and those loaded with it.
+loading: dict[Path | None, tuple[Path | None, bytes, list[Path]]] = {}
+
 
 class PluginError(ValueError):
     """A user's part cannot be used. The message has its file, its name and the cause."""
@@ -67,20 +70,20 @@ class Part:
         return PluginError(f"{where}{self.kind} {self.name!r} {' '.join(cause.split())}")
 
     @cached_property
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {k: p.default for k, p in self._parameters.items() if p.default is not p.empty}
+        return {k: p.default for k, p in self.parameters.items() if p.default is not p.empty}
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults under the checked options that were given, less idle `added` ones."""
         defaults = self.defaults
         if not isinstance(given, Mapping):
             raise TypeError(f"{self.name}'s options must be a dict like {defaults}, not {given!r}")
-        free = any(option.kind is option.VAR_KEYWORD for option in self._parameters.values())
-        valid = [*self._parameters][3:] if self.kind == "criterion" else [*defaults]
+        free = any(option.kind is option.VAR_KEYWORD for option in self.parameters.values())
+        valid = [*self.parameters][3:] if self.kind == "criterion" else [*defaults]
         if given and not (valid or free):
             raise ValueError(f"{self.name} has no options: remove {list(given)}")
         for key in () if free else given:
@@ -90,7 +93,7 @@ class Part:
 
     def checked(self, key: str, value: Any) -> Any:
         """`value`, if it suits the annotation and the default of that argument."""
-        name, option = f"{self.name}'s {key}", self._parameters.get(key)
+        name, option = f"{self.name}'s {key}", self.parameters.get(key)
         if option is None or (value is None and option.default is None):
             return value
         if get_origin(option.annotation) is Literal:
@@ -124,12 +127,13 @@ class Table(Mapping[str, Part]):
             scope = sys._getframe(1).f_globals  # the module that holds the decorator
             own = scope["__name__"].startswith("flatsharp.")
             file = None if own else Path(scope.get("__file__", "<cell>")).resolve()
+            content = file.read_bytes() if file and file.is_file() else b""
+            file, source, together = loading.get(file, (file, content, []))
             known = (self.parts if own else self).get(name)
             # A cell may be run again, and another profile's part gives way to this one's.
-            if known and known.file in (None, *scope.get("__together__", ())):
+            if known and known.file in (None, *together):
                 first = known.file or "flatsharp"
                 raise PluginError(f"{self.kind} {name!r} is declared twice, first in {first}")
-            source = scope.get("__content__") or (file and file.is_file() and file.read_bytes())
             traits.setdefault("version", hashlib.sha256(source).hexdigest()[:16] if source else 1)
             self.parts[name] = Part(self.kind, name, function, file, **traits)
             return function

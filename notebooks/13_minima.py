@@ -47,8 +47,10 @@ from flatsharp.training import RunSpec
 study, paper = open_section("minima", profile, seeds, out)
 settings = study.profile.minima
 if not settings.datasets:
-    raise ValueError(f"the profile {study.profile.name} has no `minima.datasets`; see quick.yaml")
-study = study.changed(datasets=settings.datasets, measures=settings.measures)
+    raise ValueError("the profile has no `minima.datasets`; `minima: {}` takes its parent's")
+# The paper's six conditions at a constant rate, whatever the other sections train.
+training = study.profile.training.model_dump(exclude={"conditions", "schedule"})
+study = study.changed(datasets=settings.datasets, measures=settings.measures, training=training)
 paper.subsets = {name: m.examples for name, m in settings.measures.items() if m.examples}
 
 # %% [markdown]
@@ -81,6 +83,13 @@ arms = {
         )
     ],
 }
+
+if any(spec.schedule != "constant" for specs in arms.values() for spec in specs):
+    raise ValueError("minima trains at a constant rate; remove `schedule` from its models")
+trained = study.profile.network(*study.profile.main).conditions
+for spec in [base, *arms["push"]]:
+    if spec.control not in trained or spec.condition in set(trained) - {"baseline"}:
+        raise ValueError(f"minima's conditions must hold {spec.control}, and none of the pushes")
 
 # %% [markdown]
 # The closed forms are taken at every rung, and the costly measures at the minimum. *Centred*
@@ -182,6 +191,17 @@ minima = last.assign(outcome=np.where(at_minimum, "finished", "missed_target"))
 minima.loc[
     ~at_minimum, [*SHARP, *CURVED, *RELIABLE, *ROBUST, "gradient_norm", "generalisation_gap"]
 ] = np.nan
+for _, alike in minima[at_minimum].groupby(["dataset", "model", "arm", "condition"]):
+    # Disagreement is with the other seeds that are at a minimum.
+    if len(predicted := alike.reindex(columns=["predictions_detail"]).dropna()):
+        rows = np.array(predicted.predictions_detail.tolist())
+        totals = np.array([(rows != row).mean(1).sum() for row in rows])
+        minima.loc[predicted.index, "disagreement"] = totals / (len(rows) - 1 or np.nan)
+
+
+def title(dataset: str, model: str) -> str:
+    """A task's name: its data set, and its model if that has several."""
+    return value_label(dataset) + f", {value_label(model)}" * (len(study.pairs(dataset)) > 1)
 
 
 def of(*names: str, pair: tuple[str, str] = study.profile.main) -> pd.DataFrame:
@@ -204,7 +224,9 @@ caption = (
     f"logits' scale is at least 0.9 in {(scales >= 0.9).sum()} of {len(scales)} cases."
 )
 columns = ["epochs_trained", "loss_unscaled", "logit_scale", "train_accuracy"]
-paper.table("minima_reached", summarise(minima, ["dataset", "arm", "condition"], columns), caption)
+paper.table(
+    "minima_reached", summarise(minima, ["dataset", "model", "arm", "condition"], columns), caption
+)
 
 for pair in tasks:
     own = of("conditions", "push", pair=pair)
@@ -224,7 +246,7 @@ for axes, (pair, measure) in zip(all_axes, product(tasks, SHARP), strict=True):
         colour, marker = CONDITION_STYLES[condition]
         means = np.exp(np.log(group[measure]).groupby(group.rung).mean())
         axes.plot(means, color=colour, marker=marker, markersize=3, label=label(condition))
-    axes.set(xscale="log", xlabel=label("loss"), title=value_label(pair[0]))
+    axes.set(xscale="log", xlabel=label("loss"), title=title(*pair))
     axes.set_xticks(RUNGS, [f"{rung:g}" for rung in RUNGS])
     axes.xaxis.set_minor_formatter(NullFormatter())
     measure_axis(axes, "y", measure, own[measure])
@@ -266,7 +288,9 @@ for pair in tasks:
 if len(augmented := minima[minima.augment]):
     columns = ["loss", *SHARP, *CURVED]
     table = summarise(
-        long_form(augmented, columns, "on", {"frozen": ""}), ["dataset", "condition"], columns
+        long_form(augmented, columns, "on", {"frozen": ""}),
+        ["dataset", "model", "condition"],
+        columns,
     )
     paper.table(
         "minima_frozen", table, "The augmented minima, on one frozen draw of their augmentation."
@@ -279,10 +303,10 @@ conditions = list(effects.condition.unique())
 figure, all_axes = panels(len(shown), height=1.6, sharey=True)
 for axes, measure in zip(all_axes, shown, strict=True):
     own = effects[effects.measure == measure]
-    for index, (dataset, rows) in enumerate(own.groupby("dataset", sort=False)):
+    for index, (pair, rows) in enumerate(own.groupby(["dataset", "model"], sort=False)):
         place = rows.condition.map(conditions.index) + 0.25 * (index - (len(tasks) - 1) / 2)
         colour, enough = SERIES_COLOURS[2 * index % 7], rows.seeds >= 5
-        axes.plot(rows.effect, place, "os^"[index % 3], color=colour, label=value_label(dataset))
+        axes.plot(rows.effect, place, "os^"[index % 3], color=colour, label=title(*pair))
         axes.hlines(place[enough], rows.low[enough], rows.high[enough], colour)
     for smallest, ratio in set(zip(own.smallest, own.unit == "ratio", strict=True)):
         axes.axvspan(1 / smallest if ratio else -smallest, smallest, color="0.92", zorder=0)
@@ -431,15 +455,15 @@ for claim, rows in findings.groupby("claim", sort=False):
     by = "measure" if claim == "C20" else "condition"
     what = "rank correlation with the gap" if claim == "C20" else label(rows.measure.iloc[0])
     text = f"{claim}, the claim that {CLAIMS[claim][0]}. Measure: {what}."
-    for dataset, own in rows.groupby("dataset", sort=False):
+    for pair, own in rows.groupby(["dataset", "model"], sort=False):
         for finding in (finding for finding in VERBS if finding in set(own.finding)):
             cells = [
                 f"{label(row[by])}: {in_words(row)}"
                 for _, row in own[own.finding == finding].iterrows()
             ]
-            text += f" On {value_label(dataset)}, {VERBS[finding]} {'; '.join(cells)}."
-    if claim == "C19" and len(weak := counts.index[~counts]):
-        text += f" Relative flatness fell under 1.5 times for {', '.join(map(label, weak))}."
+            text += f" On {title(*pair)}, {VERBS[finding]} {'; '.join(cells)}."
+    if claim == "C19" and len(weak := counts.index[~counts & (lowered.count() > 0)]):
+        text += f" Relative flatness was not lowered 1.5 times by {', '.join(map(label, weak))}."
     paper.text(f"finding_{claim}", text)
 
 # %%

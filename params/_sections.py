@@ -81,7 +81,7 @@ class Controls(Experiment):
 
 @register.section("minima", optional=True)
 class Minima(Experiment):
-    """The first data set's first model takes every arm, and the other pairs only `conditions`."""
+    """The main pair of `datasets` takes every arm, and the other pairs only `conditions`."""
 
     datasets: dict[str, Dataset] = {}
     measures: Measures = {}  # in place of the profile's: a subset would have another loss

@@ -89,6 +89,14 @@ class Probe:
             "view": view | {"per_class": per_class},
             "data": getattr(load_task(spec.data), self.view.split).digest,
         }
+        chosen = isinstance(spec.data, Registered) or vars(spec.data).get("padding") is not None
+        if (
+            chosen
+            and "augmentation" in view
+            and not spec.augment
+            and load_task(spec.data).augmentation
+        ):
+            identity["augment"] = spec.augmentation  # which only an augmented run's id holds
         if self.part.needs == "corruptions":
             identity["corruptions"] = corruptions(spec.data, per_class).key
         return identity

@@ -33,7 +33,9 @@ def try_parts(jobs: Iterable[Job]) -> None:
     for job in (each for ladder in jobs for each in ladder.each):
         spec, own = job.spec, tuple(probe for probe in job.probes if probe.part.file)
         kind = (spec.data, spec.model, spec.width, spec.pretrained, spec.optimiser, spec.criterion)
-        kinds[*kind, spec.criterion_options, spec.augment, repr(own)] = Job(spec, own)
+        kinds[*kind, spec.schedule, spec.criterion_options, spec.augment, repr(own)] = Job(
+            spec, own
+        )
     for job in kinds.values():
         for part in job.parts:
             if part.file and not part.file.is_file():
@@ -54,6 +56,8 @@ def try_parts(jobs: Iterable[Job]) -> None:
 def _step(trainer: Trainer) -> None:
     model, optimiser, _, *dataset = trainer.spec.parts
     x, y = as_inputs(trainer.inputs[:EXAMPLES]), trainer.targets[:EXAMPLES]
+    if model.normalise and not x.is_floating_point():
+        raise model.error(f"takes pixels, which {trainer.spec.data.name} must give as uint8")
     if (augmentation := trainer.augmentation) and dataset:
         with _blaming(dataset[0], "in its augmentation"):
             made = augmentation.apply(x, augmentation.draw(len(x), stream(0, "trial")))
@@ -65,8 +69,15 @@ def _step(trainer: Trainer) -> None:
         found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise model.error(f"gives {found}, where outputs of shape {wanted} are needed")
     with _blaming(optimiser if optimiser.file else model, "in a training step and its checkpoint"):
-        trainer.advance(x, y)
-        trainer.restore(trainer.state())
+        start, ends = trainer.state(), []
+        for _ in range(2):
+            for shift in range(3):
+                trainer.advance(x.clone(), y.roll(shift, 0))
+            ends.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
+            trainer.restore(trainer.state())
+            trainer.restore(start)
+        if not torch.allclose(ends[0], ends[1], atol=1e-6, equal_nan=True):
+            raise ValueError("the same steps gave other weights; keep all state in `state_dict()`")
 
 
 @contextmanager

@@ -40,8 +40,8 @@ def build_model(
     `torchvision_shape` gives torchvision's ImageNet network, for `pretrained.load_pretrained`.
     """
     part = register.model.find(name)
-    if part.normalise and len(input_shape) != 3:
-        raise part.error(f"takes images, not examples of shape {input_shape}; choose another")
+    if part.normalise and (len(input_shape) != 3 or input_shape[2] <= 4 < input_shape[0]):
+        raise part.error(f"takes images as channels × height × width, not {input_shape}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if torchvision_shape:

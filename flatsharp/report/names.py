@@ -42,11 +42,12 @@ def unit_of(column: str) -> str | None:
 
 def describe(runs: pd.DataFrame) -> str:
     """The network, the data, and those of the training settings that all `runs` share."""
+    stopped = "stop_at_loss" in runs and runs.stop_at_loss.notna().all()
     phrases = {
         "width": "width {}",
         "train_examples": "{:,} training and",
         "test_examples": "{:,} test examples",
-        "epochs": "{:,} epochs",
+        "epochs": "up to {:,} epochs" if stopped else "{:,} epochs",
         "batch_size": "batch {}",
         "learning_rate": "rate {:g}",
     }

@@ -60,6 +60,10 @@ def load_profile(name_or_file: str | Path) -> Profile:
             merged.pop("name", None)
     merged = {k: v for k, v in merged.items() if v is not None or k not in ("plugins", "notebooks")}
     load_plugins([*SHIPPED_PLUGINS, *merged.get("plugins", ())])
+    for name in (name for name, part in register.section.items() if part.optional):
+        # It has data of its own, which a profile that chooses its `datasets` has not asked for.
+        if name not in next((each for each in layers.values() if {name, "datasets"} & {*each}), ()):
+            merged.pop(name, None)
     sections = dict.fromkeys(notebooks(merged.get("notebooks", ())), Experiment)
     sections |= {name: part.function for name, part in register.section.items()}  # type: ignore[misc]
     try:

@@ -60,7 +60,9 @@ def _settings(spec: RunSpec) -> dict[str, Any]:
     data = {} if isinstance(spec.data, Images | Registered) else dict(vars(spec.data))
     row: dict[str, Any] = {"run_id": None, "dataset": spec.data.name, "model": spec.model}
     row |= {"condition": spec.condition, "seed": spec.seed}
-    row |= {key: value for key, value in vars(spec).items() if key not in ("data", "name")}
+    row |= {
+        key: value for key, value in vars(spec).items() if key not in ("data", "name", "named_for")
+    }
     row |= {key: value for key, value in data.items() if key not in ("name", "points")}
     options = ", ".join(f"{key}={value}" for key, value in spec.criterion_options)
     return row | {"pretrained": spec.pretrained is not None, "criterion_options": options}

@@ -15,6 +15,6 @@ def adam(parameters: list[Tensor], rate: float, decay: float) -> optim.Adam:
     return optim.Adam(parameters, rate, weight_decay=decay, fused=True)
 
 
-@register.optimiser("adamw", label="AdamW")
+@register.optimiser("adamw", label="AdamW", version=2)  # stores may hold SGD runs under version 1
 def adamw(parameters: list[Tensor], rate: float, decay: float) -> optim.AdamW:
     return optim.AdamW(parameters, rate, weight_decay=decay, fused=True)

@@ -51,6 +51,8 @@ def splits_of(part: Part) -> list[tuple[Tensor, Tensor]]:
             raise part.error(f"gave {shapes}; both need a row for each of two or more examples")
         if (inputs.shape[1:], inputs.dtype, real) != (x.shape[1:], x.dtype, y.is_floating_point()):
             raise part.error("gave training and test examples of different shapes or types")
+        if inputs.dtype == torch.uint8 and inputs.shape[3] <= 4 < inputs.shape[1]:
+            raise part.error(f"gave {shapes}; images are N × C × H × W, so move the channels")
         if not (inputs.isfinite().all() and targets.isfinite().all()):
             raise part.error("gave values that are NaN or infinite")
         if not real and (targets.ndim != 1 or targets.min() < 0 or y.max() < 1):

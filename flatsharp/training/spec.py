@@ -17,7 +17,6 @@ from flatsharp.training.tasks import DataSpec, Registered, Task, load_task
 RECIPE_VERSION = 1  # raise it with any change that alters the weights of an existing spec
 
 _DATA_KINDS = {kind.__name__: kind for kind in get_args(DataSpec)}
-_REGULARISERS = ("augment", "weight_decay", "rho", "optimiser", "criterion")
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,7 @@ class RunSpec:
     # The profile's name for these settings, and what it compares them with. No part of the run.
     name: str | None = dataclasses.field(default=None, compare=False)
     control: str = dataclasses.field(default="baseline", compare=False)
+    named_for: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not hasattr(self.data, "load"):
@@ -66,8 +66,12 @@ class RunSpec:
         given = dict(self.criterion_options)
         settings = self.parts[2].settings(given)
         changed = sorted(k for k in given if (k, settings[k]) not in self.parts[2].defaults.items())
-        pairs = ((k, tuple(v) if isinstance(v := settings[k], list) else v) for k in changed)
-        object.__setattr__(self, "criterion_options", tuple(pairs))
+        options = tuple((key, _frozen(key, settings[key])) for key in changed)
+        strengths = map(float, (self.augment, self.weight_decay, self.rho))
+        regularisers = repr((self.optimiser, self.criterion, *strengths))
+        if self.named_for not in (None, regularisers):  # a copy with others is another condition
+            vars(self).update(name=None, control="baseline")
+        vars(self).update(criterion_options=options, named_for=self.name and regularisers)
         if self.augment and self.parts[3:] and not self.parts[3].augmentation:
             raise self.parts[3].error("has no augmentation; declare one with `augmentation=`")
 
@@ -80,9 +84,9 @@ class RunSpec:
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. With another regulariser, it is no longer the named condition."""
-        if any(changes.get(key, vars(self)[key]) != vars(self)[key] for key in _REGULARISERS):
-            changes = {"name": None, "control": "baseline"} | changes
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(
+            self, **{"named_for": None} if "name" in changes else {}, **changes
+        )
 
     @property
     def condition(self) -> str:
@@ -95,7 +99,7 @@ class RunSpec:
     def run_id(self) -> str:
         """A hash of the training data's content and of every setting that has an effect."""
         task = load_task(self.data)
-        idle = {"data", "pretrained", "name", "control"}
+        idle = {"data", "pretrained", "name", "control", "named_for"}
         idle |= {"loss_checks"} if self.stop_at_loss is None else set()
         idle |= set() if self.rho else {"sam_batch_norm"}
         idle |= set() if self.label_noise else {"label_noise_seed"}
@@ -103,12 +107,18 @@ class RunSpec:
         identity |= {"recipe": RECIPE_VERSION, "data": task.train.digest, "outputs": task.outputs}
         if task.imagenet_statistics:
             identity["normalise"] = "imagenet"
-        if self.augment and task.augmentation and not isinstance(self.data, Registered):
-            identity["augment"] = vars(task.augmentation)
+        if self.augment and task.augmentation:
+            identity["augment"] = self.augmentation
         if self.pretrained:
             identity["pretrained"] = weights_identity(self.pretrained)
         identity |= {f"{p.kind} version": p.version for p in self.parts if p.file or p.version != 1}
         return fingerprint(identity)
+
+    @property
+    def augmentation(self) -> object:
+        """What identifies the data's augmentation. A plugin's is known by its data set's name."""
+        own = isinstance(self.data, Registered)
+        return self.data.name if own else vars(load_task(self.data).augmentation)
 
     def task(self) -> Task:
         """The data with the labels that this run trains on."""
@@ -124,6 +134,14 @@ class RunSpec:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         data = dict(fields["data"])
         return cls(**fields | {"data": _DATA_KINDS[data.pop("kind")](**data)})
+
+
+def _frozen(key: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_frozen(key, item) for item in value)
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"the option {key} must be numbers, text or lists of these, not {value!r}")
+    return value
 
 
 def check_choices(instance: Any) -> None:

@@ -91,11 +91,13 @@ class Trainer:
         self.curve, self.target = Curve(), math.nan  # no check has yet been at or under `target`
 
         _, self._maker, self.criterion, *_ = spec.parts
-        momentum = {"momentum": spec.momentum} if "momentum" in self._maker.defaults else {}
+        momentum = {"momentum": spec.momentum} if "momentum" in self._maker.parameters else {}
         parameters = list(self.model.parameters())
         self.base = self._maker(parameters, spec.learning_rate, spec.weight_decay, **momentum)
         if not isinstance(self.base, torch.optim.Optimizer):
             raise self._maker.error(f"returned {type(self.base).__name__}, not an Optimizer")
+        if spec.schedule != "constant" and not all("lr" in g for g in self.base.param_groups):
+            raise self._maker.error('must keep its rate as "lr" in its groups, for the schedule')
         self._rates = [group.get("lr", spec.learning_rate) for group in self.base.param_groups]
         guarded = self.model if spec.sam_batch_norm == "first_pass" else None
         self.optimiser: Any = SAM(self.base, rho=spec.rho, model=guarded) if spec.rho else self.base

@@ -1,5 +1,7 @@
 """A user's own parts: declared once, identified by their file, and tried before any training."""
 
+import dataclasses
+import sys
 import textwrap
 
 import numpy as np
@@ -11,11 +13,13 @@ from flatsharp import register
 from flatsharp._compute.jobs import Job, merge, perform
 from flatsharp._compute.store import Store
 from flatsharp._compute.trial import try_parts
+from flatsharp._plugins import load_plugins
 from flatsharp.report import label, paired_cells, summarise
+from flatsharp.study.probes import Probe
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.results import results_frame
 from flatsharp.study.study import Study
-from flatsharp.training import Circles, RunSpec, ToyData, load_task, train
+from flatsharp.training import Circles, Registered, RunSpec, ToyData, load_task, train
 
 PROFILE = """
 plugins: [parts.py]
@@ -67,7 +71,9 @@ PARTS = {
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
     def write(profile=PROFILE, **changed):
         head = "import torch\nfrom torch import nn\nfrom flatsharp import register\n"
         parts = "".join(map(textwrap.dedent, (PARTS | changed).values()))
@@ -136,6 +142,62 @@ def test_an_edit_changes_every_identity_unless_a_version_is_declared(project, tm
     assert len(seen) == 2
 
 
+def test_modules_beside_a_plugin_are_its_own_and_count_as_its_content(project, tmp_path):
+    def write(folder, layer):
+        (folder / "nets").mkdir(parents=True, exist_ok=True)
+        (folder / "layers.py").write_text(f"from torch.nn import {layer} as Layer")
+        (folder / "nets" / "one.py").write_text(
+            "from flatsharp import register\n@register.model('net')\n"
+            "def net(*_):\n    import layers\n    return layers.Layer()"
+        )
+        (folder / "own.py").write_text("import nets.one")
+        load_plugins([folder / "own.py"])
+        part = register.model["net"]
+        assert (part.file, type(part()).__name__) == (folder / "own.py", layer)
+        return part.version
+
+    versions = write(tmp_path, "Tanh"), write(tmp_path, "Softplus"), write(tmp_path / "b", "GELU")
+    assert len(set(versions)) == 3
+
+
+def test_two_augmentations_of_the_same_tensors_are_two_runs(project):
+    spec = project(twin=PARTS["dataset"].replace('"set"', '"twin"')).baseline()
+    twin, frozen = (
+        spec.replace(data=Registered("twin")),
+        Probe("loss", "loss").variant("f", augmentation="frozen"),
+    )
+    assert twin.run_id == spec.run_id
+    assert frozen.key(twin) != frozen.key(spec)
+    assert twin.replace(augment=True).run_id != spec.replace(augment=True).run_id
+
+
+def test_a_schedule_needs_the_optimisers_rate(project):
+    study = project(**part("optimiser", "opt", "torch.optim.Optimizer(given[0], {})"))
+    with pytest.raises(ValueError, match='must keep its rate as "lr"'):
+        train(study.spec("own").replace(schedule="cosine"))
+
+
+def test_a_copy_keeps_its_conditions_name_only_with_its_regularisers(project):
+    spec = project().spec("own_sam")
+    for copy in (dataclasses.replace, RunSpec.replace):
+        assert (copy(spec, seed=3).condition, copy(spec, seed=3).control) == ("own_sam", "own")
+        assert (copy(spec, rho=0).condition, copy(spec, rho=0).control) == ("baseline", "baseline")
+    assert spec.replace(rho=1, name="wide").replace(seed=1).condition == "wide"
+
+
+@pytest.mark.parametrize(
+    ("lines", "inherited"),
+    [
+        ("seeds: 3", True),
+        ("datasets: {digits: {}}", False),
+        ("datasets: {digits: {}}\nminima: {}", True),
+    ],
+)
+def test_a_profile_with_its_own_data_inherits_no_optional_section(project, lines, inherited):
+    profile = project(f"extends: smoke\n{lines}").profile
+    assert ("minima" in profile.model_fields_set) == bool(profile.minima.datasets) == inherited
+
+
 def part(kind, name, body, traits=""):
     return {kind: f'@register.{kind}("{name}"{traits})\ndef f(*given, **options): return {body}\n'}
 
@@ -163,6 +225,18 @@ FAULTS = [
     (part("model", "net", "nn.Linear(5, 2)"), r": model 'net' fails on set's inputs of shape"),
     (part("optimiser", "opt", "[]"), ": optimiser 'opt' returned list, not an Optimizer"),
     (part("criterion", "crit", "given[0](given[1])"), ": criterion 'crit' returned .*one number"),
+    (
+        part("dataset", "set", "[(torch.ones(9, 8, 8, 3).byte(), torch.arange(9))] * 2"),
+        ".*move the channels",
+    ),
+    (
+        {
+            "optimiser": PARTS["optimiser"].replace(
+                'group["steps"] += 1', 'group["steps"] = self.n = vars(self).get("n", 0) + 1'
+            )
+        },
+        ": optimiser 'opt' .*keep all state",
+    ),
     (part("criterion", "crit", "0.5"), ": criterion 'crit' returned 0.5"),
     (part("measure", "slope", "torch.ones(2)"), ": measure 'slope' returned .*not one number"),
     (part("measure", "slope", "{}['k']"), ": measure 'slope' raised KeyError"),

@@ -62,7 +62,7 @@ def test_every_setting_with_an_effect_is_in_the_id():
         "criterion_options": {"strength": 2},
         "loss_checks": 2,
     }
-    assert changes.keys() | {"name", "control"} == {
+    assert changes.keys() | {"name", "control", "named_for"} == {
         field.name for field in dataclasses.fields(RunSpec)
     }
     base = DIGITS.replace(label_noise=0.1, criterion="fam", stop_at_loss=0.2)
