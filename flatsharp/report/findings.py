@@ -36,7 +36,9 @@ class Effect:
 
 def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str = "") -> Effect:
     """The runs of one condition against its control's. A seed that either lacks is dropped."""
-    a, b = (runs.set_index("seed", verify_integrity=True)[measure] for runs in (treated, control))
+    a, b = (runs.set_index("seed")[measure] for runs in (treated, control))
+    if not (a.index.is_unique and b.index.is_unique):
+        raise ValueError("runs are paired by seed, so each side must have one run for a seed")
     if measure == "disagreement":
         a, b = (pd.Series(pseudo_values(side), side.index) for side in (a, b))
     if (unit := unit_of(measure)) == "ratio":

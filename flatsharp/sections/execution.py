@@ -1,8 +1,10 @@
 """Execute a notebook by papermill, in a kernel of this very Python."""
 
 import logging
+import shutil
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +27,9 @@ class OwnKernel(AsyncKernelManager):
 
     def __init__(self, **options: Any) -> None:
         if sys.platform != "win32":  # files of the user's own, in place of open ports
-            self._sockets = tempfile.TemporaryDirectory()
-            options |= {"transport": "ipc", "ip": str(Path(self._sockets.name) / "kernel")}
+            sockets = tempfile.mkdtemp()
+            weakref.finalize(self, shutil.rmtree, sockets, ignore_errors=True)
+            options |= {"transport": "ipc", "ip": str(Path(sockets) / "kernel")}
         super().__init__(**options)
 
     @property

@@ -19,7 +19,7 @@ for module, name in %r:
                 for p in inspect.signature(member).parameters.values()
             ]
         except (TypeError, ValueError):
-            found[f"{module}.{key}"] = []
+            found[f"{module}.{key}"] = None  # not a function
 print(json.dumps(found))
 """
 
@@ -43,7 +43,7 @@ def test_every_name_imports_and_takes_the_arguments_it_took(release, both_versio
     assert len(names) > 75
     before, after = map(json.loads, both_versions(SIGNATURES % names))
     assert before.keys() - after.keys() == set()
-    for name, old in before.items():
+    for name, old in [item for item in before.items() if item[1] is not None]:
         new = after[name]
         positional = [p[0] for p in old if not p[1]]
         assert [p[0] for p in new[: len(positional)]] == positional, name
