@@ -31,6 +31,8 @@ labels:
   relative_flatness_summed: Relative flatness (summed)
   relative_flatness_centred: Relative flatness (centred)
   loss_unscaled: Loss before scaling
+  loss_true_labels: Loss, true labels
+  fisher_rao_true_labels: Fisher-Rao, true labels
 patterns:
   adversarial_accuracy_(\d+): PGD at \1/255
   adversarial_accuracy_margin_(\d+): Margin PGD at \1/255

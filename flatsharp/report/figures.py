@@ -68,7 +68,7 @@ def legend(figure: Figure) -> None:
         entries |= dict(zip(labels, handles, strict=True))
     if len(entries) > 1:
         options: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.3, "handlelength": 1.4}
-        lines = math.ceil(sum(len(text) + 5 for text in entries) / 125)  # characters, with handles
+        lines = math.ceil(sum(len(text) + 5 for text in entries) / 110)  # characters, with handles
         columns = math.ceil(len(entries) / lines)
         figure.legend(
             [*entries.values()], [*entries], loc="outside upper center", ncols=columns, **options
