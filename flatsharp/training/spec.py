@@ -84,9 +84,9 @@ class RunSpec:
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. With another regulariser, it is no longer the named condition."""
-        return dataclasses.replace(
-            self, **{"named_for": None} if "name" in changes else {}, **changes
-        )
+        if "name" in changes:
+            changes["named_for"] = None
+        return dataclasses.replace(self, **changes)
 
     @property
     def condition(self) -> str:
