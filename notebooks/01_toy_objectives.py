@@ -12,6 +12,10 @@
 # Seven functions of two variables all have the global minimum 0. Do those minima differ in
 # curvature (C1)? And when an MLP is fitted to each function, does the sharpness of the *network's*
 # minimum follow the curvature of the *function* (C2)?
+#
+# *Curvature* is the trace of the function's Hessian. *Sharpness* is how fast the network's training
+# loss rises around its weights, here by the Fisher-Rao norm and by SAM sharpness (the mean change
+# in loss under small random steps). In both, larger is sharper.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -23,11 +27,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from flatsharp.locations import WORDS
 from flatsharp.report import plot_against, summarise, trend_cells
 from flatsharp.report.claims import exact_cell
 from flatsharp.report.figures import panels
+from flatsharp.report.findings import Effect, judge
 from flatsharp.report.names import label
+from flatsharp.report.sentences import span, told
 from flatsharp.report.tables import Table
+from flatsharp.report.text import number
 from flatsharp.sections import open_section
 from flatsharp.toy import OBJECTIVES
 from flatsharp.training import RunSpec, ToyData
@@ -118,8 +126,12 @@ for axes, (name, objective) in zip(all_axes, OBJECTIVES.items(), strict=True):
     axes.contourf(line, line, objective(grid).log1p(), 14, cmap="viridis").set_rasterized(True)
     axes.plot(*zip(*objective.minima, strict=True), "*", color="white", markersize=7)
     axes.set(title=label(name), aspect="equal")
-caption = "The seven objectives, as log(1 + f) from dark to light; stars are global minima."
-paper.figure("toy_objectives", figure, f"{caption} The fits use the square ±{TOY_EXTENT}.")
+caption = (
+    f"Seven objectives with the minimum 0, where their Hessians' traces run from "
+    f"{minima.trace.min():,.0f} to {minima.trace.max():,.0f}. Shown is log(1 + f) from dark to "
+    f"light; stars are global minima. The fits use the square ±{TOY_EXTENT}."
+)
+paper.figure("toy_objectives", figure, caption)
 
 # %% [markdown]
 # ## Fitting each with an MLP
@@ -175,8 +187,10 @@ for standardised, arm in {False: "raw", True: "standardised"}.items():
     history = pd.concat([early[early.standardised == standardised], budget])
     history = history.sort_values("objective", key=lambda names: names.map(trace), kind="stable")
     figure = plot_against(history, "epochs", ["loss", *MEASURES], series="objective")
+    ends = budget.groupby("objective").fisher_rao.median()
     caption = (
-        f"The fits to {arm} targets during training: a dot for each run, lines through medians."
+        f"The fits to {arm} targets end with Fisher-Rao norms from {number(ends.min())} to "
+        f"{number(ends.max())}. A dot for each run during training, and lines through medians."
     )
     paper.figure(f"toy_training_{arm}", figure, caption)
 
@@ -193,8 +207,49 @@ table = summarise(
     ["targets", "measured", "objective"],
     list(radii),
 )
-paper.table("toy_radii", table, f"SAM sharpness at each radius, from {settings.draws:,} draws.")
+caption = (
+    f"SAM sharpness at each radius, from {settings.draws:,} draws. Where the loss is large and the "
+    "radius small, rounding in single precision can be much of the value."
+)
+paper.table("toy_radii", table, caption)
 decided = paper.claim("C2", cells)
+
+# %% [markdown]
+# ## What we found
+#
+# For C2 the *effect* is the mean over seeds of the rank correlation between the seven fits'
+# Fisher-Rao norms and their functions' curvatures; one within 0.2 is too small to matter. The
+# brackets hold Student's 95% interval. Under five seeds there is none, and no test.
+
+
+# %%
+def follows(name: str, runs: pd.DataFrame) -> Effect:
+    seeds = [own.dropna(subset="fisher_rao") for _, own in runs.groupby("seed")]
+    values = [own.fisher_rao.corr(own.curvature, "spearman") for own in seeds if len(own) > 2]
+    smallest = WORDS["smallest"]["correlation"]
+    return Effect("toy", "mlp", name, "fisher_rao", "difference", smallest, values)
+
+
+spread = [np.log(himmelblau.trace.max() / himmelblau.trace.min())]
+exact = Effect(
+    "toy", "none", "himmelblau", "hessian_trace_exact", "ratio", WORDS["smallest"]["ratio"], spread
+)
+c1 = judge("C1", [exact]).assign(seeds=0)
+levels = stopped[stopped.standardised].groupby("stop_at_loss")
+levelled = [follows(f"standardised, at loss {loss:g}", runs) for loss, runs in levels]
+c2 = judge("C2", [follows("raw, at equal epochs", final[~final.standardised]), *levelled])
+
+paper.findings(pd.concat([c1, c2]))
+paper.text(
+    "finding_C1",
+    "C1 needs no test. Himmelblau's four minima have the same value, and the largest of their "
+    f"Hessians' traces is {span(c1)} the smallest.",
+)
+paper.text("finding_C2", told(c2))
+paper.value("himmelblau", c1)
+paper.value("toy_raw", c2[:1])
+paper.value("toy_loss", " or ".join(f"{loss:g}" for loss in settings.standardised_target_losses))
+paper.value("toy_levelled", c2[1:])
 
 # %%
 paper.save()

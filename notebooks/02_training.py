@@ -16,6 +16,15 @@
 # Seeds are matched: one seed gives the same initial weights and batch order in all six
 # conditions, so each regularised run is compared with its own baseline. A profile may add
 # conditions, and give each another control.
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper, and relative flatness decides our findings. *SAM* (sharpness-aware minimisation) takes
+# each gradient a distance ρ uphill.
+#
+# On the test set, the *gap* is training less test accuracy; *ECE* (expected calibration error) is
+# how far confidence is from accuracy; *corruption accuracy* is on noisy, blurred and other damaged
+# images; and *disagreement* is how often two seeds predict differently.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -38,7 +47,11 @@ from flatsharp.report import (
     summarise,
 )
 from flatsharp.report.claims import decide
+from flatsharp.report.findings import against_controls, judge
 from flatsharp.report.outputs import slug
+from flatsharp.report.sentences import each, span, told
+from flatsharp.report.statistics import variance_explained
+from flatsharp.report.text import percentages
 from flatsharp.sections import open_section
 
 study, paper = open_section("training", profile, seeds, out, "dataset", "model")
@@ -53,8 +66,8 @@ frames = study.gather(*[(study.conditions(study.pair_seeds(*p), *p), probes) for
 
 # %% [markdown]
 # The comparison is the paper's only if the baseline fits its training set, so each table comes
-# with that check. The claims are decided on the main table. The other tables carry the same
-# tests, and `findings` pools them for C8.
+# with that check. The claims are decided on the *main table*, the profile's first network on its
+# first data set. The other tables carry the same tests, and `findings` collects them for C8.
 
 # %%
 MEASURES = ["train_accuracy", "loss", "generalisation_gap", *RELIABILITY, *SHARPNESS]
@@ -108,10 +121,20 @@ def fit_check(runs: pd.DataFrame) -> str:
     return text
 
 
+def enter(pair: tuple[str, str]) -> bool:
+    """From here on, outputs are this pair's. Is it the main one?"""
+    main = pair == study.profile.main
+    paper.part(*pair, order=-1 if main else study.profile.pairs.index(pair))
+    return main
+
+
+def effects(runs: pd.DataFrame, measure: str) -> pd.DataFrame:
+    return judge("", against_controls(runs, measure))
+
+
 # %%
 for pair, runs in zip(pairs, frames, strict=True):
-    name, main = slug("training", *pair), pair == study.profile.main
-    paper.part(*pair, order=-1 if main else study.profile.pairs.index(pair))
+    name, main = slug("training", *pair), enter(pair)
     paper.runs(runs)
     paper.csv(f"results/{name}.corruptions.csv", by_corruption(runs))
 
@@ -122,18 +145,63 @@ for pair, runs in zip(pairs, frames, strict=True):
     caption += left_out(pair, runs)
     paper.table(name, summarise(runs, "condition", MEASURES + more, marks), caption)
     figure = plot_conditions(runs, [*SHARPNESS, "loss", *RELIABILITY], columns=4)
+    caption = (
+        f"Regularisers change relative flatness by {span(effects(runs, 'relative_flatness'))}, and "
+        f"the training loss by {span(effects(runs, 'loss'))}. "
+    ) * bool(span(effects(runs, "relative_flatness")))
+    caption += f"Every run; bars are medians. {describe(runs)}."
     if main:
-        paper.figure(
-            name, figure, f"Every run of the main table; bars are medians. {describe(runs)}."
-        )
+        paper.figure(name, figure, caption)
     else:
-        paper.show(figure, f"Every run; bars are medians. {describe(runs)}.")
+        paper.show(figure, caption)
     if curves := plot_curves(runs):
         drawn = f"{runs.curve_detail.count()} of {len(runs)} runs"
         paper.show(curves, f"Learning curves of {drawn}, on the batches as they were trained on.")
     if main:
         paper.claim("C3", sharper)
         paper.claim("C4", better)
+
+# %% [markdown]
+# ## What we found
+#
+# An *effect* pairs each run with its seed's control: the geometric mean of the ratios for
+# sharpness, and otherwise the mean difference. The brackets hold Student's 95% interval. Under five
+# seeds there is none, and no test. A ratio within 1.25, or a difference within two points, is too
+# small to matter.
+
+# %%
+for pair, runs in zip(pairs, frames, strict=True):
+    main, task = enter(pair), slug("training", *pair)
+    c3 = judge("C3", against_controls(runs, "relative_flatness"))
+    c4 = judge("C4", [e for m in RELIABILITY for e in against_controls(runs, m)], RELIABILITY)
+    loss, accuracy = effects(runs, "loss"), c4[c4.measure == "test_accuracy"]
+    if not main:
+        text = f"{describe(runs)}. Relative flatness: {each(c3)}. Test accuracy: {each(accuracy)}."
+        paper.text(f"finding_{task}", text)
+        continue
+    paper.findings(pd.concat([c3, c4]))
+    paper.text("finding_C3", f"{told(c3)} The training loss beside it: {each(loss)}.")
+    paper.text("finding_C4", told(c4))
+
+    seeds_run, augmented = runs.seed.nunique(), runs[runs.condition == "augment"]
+    paper.value("main_task", describe(runs))
+    paper.value("main_seeds", f"{seeds_run} seed{'s' * (seeds_run > 1)}")
+    paper.value("sharper", c3)
+    mostly = (c3.finding == "holds").mean() > 0.5 and not (c3.finding == "reversed").any()
+    paper.value("sharper_mostly", mostly)
+    paper.value("loss_left", loss)
+    paper.value("main_follows_loss", variance_explained(runs, "loss", "relative_flatness") >= 0.7)
+    paper.value("sam_sharper", c3[c3.condition == "sam"])
+    paper.value("sam_loss", loss[loss.condition == "sam"])
+    paper.value("gain", accuracy)
+    paper.value("sam_gain", accuracy[accuracy.condition == "sam"])
+    paper.value("augment_gain", accuracy[accuracy.condition == "augment"])
+    paper.value("calibration", c4[c4.measure == "ece"])
+    paper.value("robustness", c4[c4.measure == "corruption_accuracy"])
+    paper.value("alike", c4[c4.measure == "disagreement"])
+    paper.value("augment_loss", augmented.loss.mean())
+    unfitted = (fit := augmented.train_accuracy.mean()) < 0.95
+    paper.value("augment_unfitted", percentages([fit]) if unfitted else None)
 
 # %%
 paper.save(parts=study.profile.pairs)

@@ -11,7 +11,17 @@
 #
 # Is the main table's result an accident of one batch size and one rate? This notebook repeats the
 # six conditions over a grid of both, and draws the paper's Figure 1 from all the minima.
-# `findings` pools these runs for C8.
+# `findings` collects these runs for C8.
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper, and relative flatness decides our findings. A *condition* is one way to train: the
+# *baseline*, augmentation or weight decay, each without and with *SAM* (sharpness-aware
+# minimisation, which takes each gradient a distance ρ uphill).
+#
+# On the test set, the *gap* is training less test accuracy; *ECE* (expected calibration error) is
+# how far confidence is from accuracy; *corruption accuracy* is on noisy, blurred and other damaged
+# images; and *disagreement* is how often two seeds predict differently.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -23,6 +33,10 @@ from itertools import product
 
 from flatsharp.report import RELIABILITY, SHARPNESS, describe, paired_cells, plot_scatter, summarise
 from flatsharp.report.claims import decide
+from flatsharp.report.findings import against_controls, judge
+from flatsharp.report.sentences import each
+from flatsharp.report.statistics import variance_explained
+from flatsharp.report.text import percentages
 from flatsharp.sections import open_section
 
 study, paper = open_section("hyperparameter_grid", profile, seeds, out)
@@ -46,9 +60,12 @@ paper.runs(runs)
 
 # %%
 first = runs[runs.model == runs.model.iloc[0]]
-caption = f"Sharpness against the generalisation gap and the training loss, for {len(first)} minima"
+explained = percentages(variance_explained(first, "loss", measure) for measure in SHARPNESS)
+result = f"The log of the training loss explains {explained} of the variance of log sharpness. "
+caption = f"Sharpness against the gap and the training loss, for {len(first)} runs"
 figure = plot_scatter(first, ["generalisation_gap", "loss"], SHARPNESS)
-paper.figure("figure1", figure, f"{caption} (the paper's Figure 1). {describe(first)}.")
+caption = f"{result * bool(explained)}{caption} (the paper's Figure 1). {describe(first)}."
+paper.figure("figure1", figure, caption)
 
 # %%
 for model, group in runs.groupby("model", sort=False):
@@ -60,6 +77,26 @@ for model, group in runs.groupby("model", sort=False):
     )
     table = summarise(group, ["batch_size", "learning_rate", "condition"], columns, marks)
     paper.table(f"grid_{model}", table, f"The grid of batch sizes and rates. {describe(group)}.")
+
+# %% [markdown]
+# ## What we found
+#
+# An *effect* pairs each run with its seed's baseline: the geometric mean of the ratios for
+# sharpness, and the mean difference for accuracy. From five seeds up, brackets hold Student's 95%
+# interval.
+
+# %%
+paragraphs = [result] * bool(explained)
+for (size, rate), setting in first.groupby(["batch_size", "learning_rate"]):
+    sharper, better = (
+        each(judge("", against_controls(setting, m)))
+        for m in ("relative_flatness", "test_accuracy")
+    )
+    paragraphs.append(
+        f"At batch {size} and rate {rate:g}, relative flatness: {sharper}. Test accuracy: {better}."
+    )
+for index, paragraph in enumerate(paragraphs):
+    paper.text(f"finding_grid_{index}", paragraph.strip())
 
 # %%
 paper.save()

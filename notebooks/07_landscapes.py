@@ -10,10 +10,17 @@
 # # Loss landscapes
 #
 # What do these minima look like? Each picture is the training loss on a plane through one minimum,
-# along two random filter-normalised directions (Li et al., 2018).
+# along two random filter-normalised directions (Li et al., 2018): each filter moves in
+# proportion to its own size.
 #
 # The measures are printed beside each picture. A plane of this size shows the loss far from the
 # minimum and the measures take it very close, so a sharper minimum can look broader.
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper. A *condition* is one way to train: the *baseline*, augmentation or weight decay, each
+# without and with *SAM* (sharpness-aware minimisation, which takes each gradient a distance ρ
+# uphill).
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -30,7 +37,8 @@ from matplotlib.figure import Figure
 from flatsharp.report import SHARPNESS, describe, label
 from flatsharp.report.figures import panels
 from flatsharp.report.outputs import slug
-from flatsharp.report.text import number
+from flatsharp.report.sentences import listed
+from flatsharp.report.text import number, percentages
 from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 
@@ -65,6 +73,23 @@ extent = landscape.settings["extent"]
 line = np.linspace(-extent, extent, landscape.settings["points"])
 x, y = np.meshgrid(line, line, indexing="ij")
 SHORT = {"fisher_rao": "FR", "sam_sharpness": "SAM", "relative_flatness": "RF"}
+
+
+def breadth(group: pd.DataFrame) -> str:
+    """Which picture is the broadest, beside which minimum is the flattest."""
+    grids = np.array(group.grid.tolist(), dtype=float)
+    shares = (grids < grids[:, len(line) // 2, len(line) // 2, None, None] + 1).mean(axis=(1, 2))
+    names = (group.condition.map(label) + group.measured_on).to_numpy()
+    broadest = listed(names[shares == shares.max()])
+    text = (
+        f"The loss stays within 1 of the centre's on {percentages(shares)} of the plane"
+        + f", and on the most for {broadest}" * bool(np.ptp(shares))
+    )
+    if group.relative_flatness.isna().all():
+        return f"{text}."
+    return (
+        f"{text}. By relative flatness, {names[np.nanargmin(group.relative_flatness)]} is flattest."
+    )
 
 
 def draw(group: pd.DataFrame, surfaces: bool) -> Figure:
@@ -103,10 +128,18 @@ for pair, group in views.groupby(["dataset", "model"], sort=False):
         "outcome == 'diverged'"
     )
     caption += f" Diverged: {', '.join(lost.condition.map(label))}." * (len(lost) > 0)
-    paper.figure(
-        slug("contours", *pair), draw(group, surfaces=False), f"Loss contours on {caption}"
-    )
-    paper.figure(slug("surfaces", *pair), draw(group, surfaces=True), f"Loss surfaces on {caption}")
+    for kind in ("contours", "surfaces"):
+        figure = draw(group, surfaces=kind == "surfaces")
+        paper.figure(slug(kind, *pair), figure, f"{breadth(group)} Loss {kind} on {caption}")
+
+# %% [markdown]
+# ## What we found
+#
+# These are pictures of one seed, so they have no intervals and decide no claim.
+
+# %%
+for pair, group in views.groupby(["dataset", "model"], sort=False):
+    paper.text(slug("finding_landscapes", *pair), f"{describe(group)}. {breadth(group)}")
 
 # %%
 paper.save()

@@ -12,6 +12,13 @@
 # The paper's three measures are not the ones that most of the field uses. Does its result hold for
 # the Hessian's top eigenvalue and trace (C13)? Does SAM at least lower the worst loss nearby, which
 # is what it optimises (C14)? Might it flatten by some measures and sharpen by others?
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper. The *Hessian* holds the loss's second derivatives in the weights. *Adaptive sharpness* is
+# the average or the worst rise in loss when each weight moves in proportion to its size. A
+# *condition* is one way to train: the *baseline*, augmentation or weight decay, each without and
+# with *SAM* (sharpness-aware minimisation, which takes each gradient a distance ρ uphill).
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -33,6 +40,8 @@ from flatsharp.report import (
     summarise,
 )
 from flatsharp.report.claims import decide, sam_pairs
+from flatsharp.report.findings import against_controls, by_level, judge, paired
+from flatsharp.report.sentences import each, span, told
 from flatsharp.report.tables import Table
 from flatsharp.sections import open_section
 
@@ -98,9 +107,10 @@ paper.table(
     "curvature_norms", table, "Norms of the same runs, which could drive the other measures."
 )
 figure = plot_conditions(runs, [*HESSIAN, *ADAPTIVE], columns=4)
-paper.figure(
-    "curvature", figure, "The Hessian and adaptive measures of every run; bars are medians."
-)
+c13 = judge("C13", against_controls(runs, "hessian_trace"))
+caption = f"Regularisers change the Hessian's trace by {span(c13)}. " * bool(span(c13))
+caption += "The Hessian and adaptive measures of every run; bars are medians."
+paper.figure("curvature", figure, caption)
 cells = paper.claim("C13", hessian_cells)
 
 # %% [markdown]
@@ -148,10 +158,12 @@ cells = paper.claim("C14", [cell for group, a, b in pairs for cell in compare(a,
 
 # %%
 caption = f"Curvature against SAM's radius. {describe(sweep)}.{reliability_note(sweep)}"
+change = span(judge("", by_level(sweep, "rho", "hessian_trace")))
+result = f"SAM's radius changes the Hessian's trace by {change}. " * bool(change)
 paper.figure(
     "curvature_rho",
     plot_against(sweep, "rho", [*HESSIAN, "fisher_rao", *ADAPTIVE, "relative_flatness"]),
-    f"{caption} Dots are runs; lines join medians.",
+    f"{result}{caption} Dots are runs; lines join medians.",
 )
 paper.table("curvature_rho", summarise(sweep, "rho", [*SHARPNESS, *HESSIAN, *ADAPTIVE]), caption)
 
@@ -175,6 +187,30 @@ if base.model == "resnet18":
         f"rescaling by {settings.rescale:g}. Unchanged means within 1%."
     )
     paper.table("rescaling", table, caption)
+
+# %% [markdown]
+# ## What we found
+#
+# An *effect* is the geometric mean over seeds of a run's ratio to its control. The brackets hold
+# Student's 95% interval. Under five seeds there is none, and no test. A ratio within 1.25, or a
+# difference within two points, is too small to matter. The runs here may differ in their loss, so
+# C14 gets its finding in `minima`, where they do not.
+
+# %%
+loss, trace, nearby = (
+    judge("", [paired(a, b, measure) for _, a, b in pairs], -1)
+    for measure in ("loss", "hessian_trace", "adaptive_sharpness_worst")
+)
+paper.findings(c13)
+paper.text("finding_C13", told(c13))
+paper.text(
+    "finding_sam_alone",
+    f"Against the same condition without SAM. The training loss: {each(loss)}. The Hessian's "
+    f"trace: {each(trace)}. Worst-case adaptive sharpness: {each(nearby)}.",
+)
+paper.value("hessian", c13)
+paper.value("augment_sam_loss", loss[loss.condition == "augment_sam"])
+paper.value("augment_sam_trace", trace[trace.condition == "augment_sam"])
 
 # %%
 paper.save()

@@ -12,6 +12,17 @@
 # The paper's reviewers asked whether its sharpness is more than the training loss that a
 # regularised run has left (C11), whether SAM only gains from twice the compute (C12), whether the
 # robustness extends to attacks (C15), and what "function complexity" is, measured (C16).
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper, and relative flatness decides our findings. A *condition* is one way to train: the
+# *baseline*, augmentation or weight decay, each without and with *SAM* (sharpness-aware
+# minimisation, which takes each gradient a distance ρ uphill).
+#
+# On the test set, the *gap* is training less test accuracy; *ECE* (expected calibration error) is
+# how far confidence is from accuracy; *corruption accuracy* is on noisy, blurred and other damaged
+# images; and *disagreement* is how often two seeds predict differently. *PGD* (projected gradient
+# descent) is an attack that moves each pixel by at most a radius.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -20,6 +31,7 @@ out = None  # the output folder; None is paper/<profile>
 
 # %%
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -36,7 +48,10 @@ from flatsharp.report import (
     summarise,
 )
 from flatsharp.report.claims import Cell, cell, decide, sam_pairs
-from flatsharp.report.statistics import partial_correlation_test
+from flatsharp.report.findings import against_controls, judge, paired
+from flatsharp.report.sentences import each, span, told
+from flatsharp.report.statistics import Result, is_reversal, partial_correlation_test, slope_test
+from flatsharp.report.text import number
 from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 
@@ -121,11 +136,12 @@ paper.table(
     table,
     f"Logits scaled down to a training loss of {common:g}. {note} {describe(runs)}.",
 )
-paper.figure(
-    "equal_loss",
-    plot_conditions(scaled, SHARPNESS),
-    "Sharpness with the logits scaled to one training loss; bars are medians.",
+levelled = span(judge("", against_controls(scaled, "relative_flatness")))
+caption = f"At one training loss, regularisers change relative flatness by {levelled}. " * bool(
+    levelled
 )
+caption += "Sharpness with the logits scaled to that loss; bars are medians."
+paper.figure("equal_loss", plot_conditions(scaled, SHARPNESS), caption)
 cells = paper.claim("C11", cells)
 
 # %% [markdown]
@@ -151,38 +167,28 @@ cells = paper.claim("C12", cells)
 # ## Pooled or stratified
 #
 # Sharpness may go with a smaller gap across conditions and with a larger one inside each: Simpson's
-# paradox. A reversal is flagged when the pooled correlation and the mean of those within conditions
-# have opposite signs.
+# paradox. So we fit the slope of the gap on log sharpness twice, over all runs and within
+# conditions. It is a *reversal* only if both 95% intervals exclude zero, on opposite sides.
 
 
 # %%
-def correlation(frame: pd.DataFrame, measure: str) -> float:
-    pair = frame[[measure, "generalisation_gap"]].dropna()
-    enough = len(pair) >= 3 and (pair.nunique() > 1).all()
-    return pair.corr("spearman").iloc[0, 1] if enough else np.nan
+def slopes_of(measure: str) -> tuple[Result, Result]:
+    sound = runs[runs[measure] > 0].dropna(subset="generalisation_gap")
+    x, y = np.log10(sound[measure]), sound.generalisation_gap
+    return slope_test(x, y), slope_test(x, y, sound.condition)
 
 
-rows = []
-for measure in SHARPNESS:
-    within = pd.Series(
-        {c: correlation(group, measure) for c, group in runs.groupby("condition", sort=False)}
-    )
-    pooled = correlation(runs, measure)
-    reversal = bool(pooled * within.mean() < 0) if within.notna().any() else None
-    rows.append(
-        {
-            "measure": measure,
-            "pooled": pooled,
-            **within,
-            "mean_within": within.mean(),
-            "reversal": reversal,
-        }
-    )
+slopes = {measure: slopes_of(measure) for measure in SHARPNESS}
+rows = [
+    (m, a.effect, a.low, a.high, b.effect, b.low, b.high, is_reversal(a, b))
+    for m, (a, b) in slopes.items()
+]
+columns = [f"{way}{end}" for way in ("pooled", "within") for end in ("", "_low", "_high")]
 caption = (
-    "Spearman's correlation of sharpness with the generalisation gap, over all runs and within "
-    f"each condition ({runs.seed.nunique()} seeds). These are descriptions, not tests."
+    "The slope of the generalisation gap, in points for a tenfold rise in sharpness, over all runs "
+    f"and within conditions, with 95% intervals ({runs.seed.nunique()} seeds)."
 )
-paper.table("stratified", pd.DataFrame(rows), caption)
+paper.table("stratified", pd.DataFrame(rows, columns=["measure", *columns, "reversal"]), caption)
 
 # %% [markdown]
 # ## Attacks
@@ -200,7 +206,7 @@ cells = paper.claim("C15", cells)
 #
 # Complexity is measured on test images, in two ways: how often the prediction changes along lines
 # between images, and the norm of the input Jacobian. The first is blind to the parameters and to
-# the scale of the logits, and decides the claim. Both are correlated with sharpness given the loss.
+# the scale of the logits. Both are correlated with sharpness given the loss.
 
 
 # %%
@@ -214,11 +220,10 @@ def given_loss(complexity: str) -> Iterator[Cell]:
 table = summarise(runs, "condition", COMPLEXITY, decide(paired_cells(runs, COMPLEXITY)))
 paper.table("complexity", table, f"Function complexity on test images. {describe(runs)}.")
 figure = plot_scatter(scaled, COMPLEXITY, SHARPNESS, height=1.6)
-paper.figure(
-    "complexity",
-    figure,
-    "Sharpness, with the logits scaled to one training loss, against complexity.",
-)
+crossings = judge("", against_controls(runs, "boundary_crossings"))
+caption = f"Regularisers change boundary crossings by {span(crossings)}. " * bool(span(crossings))
+caption += "Sharpness, with the logits scaled to one training loss, against complexity."
+paper.figure("complexity", figure, caption)
 
 table = pd.concat([decide(given_loss(complexity)) for complexity in COMPLEXITY])
 names = {"group": "complexity", "effect": "correlation", "n": "seeds", "p_adjusted": "corrected_p"}
@@ -228,6 +233,48 @@ table = table.rename(columns=names)[
 caption = "Spearman's correlation of sharpness with complexity, given log loss, within seeds."
 paper.table("complexity_correlations", table, caption)
 cells = paper.claim("C16", given_loss("boundary_crossings"))
+
+# %% [markdown]
+# ## What we found
+#
+# An *effect* pairs each run with its seed's control: the geometric mean of the ratios, or for
+# accuracy the mean difference. The brackets hold Student's 95% interval. Under five seeds there is
+# none, and no test. A ratio within 1.25, or a difference within two points, is too small to matter.
+# Runs stopped early are at no minimum, so C11 is only described. C15 and C16 get their findings in
+# `minima`.
+
+# %%
+early = stopped.assign(
+    relative_flatness=stopped.relative_flatness.where(stopped.outcome == "finished")
+)
+c11 = judge(
+    "C11", [replace(e, testable=False) for e in against_controls(early, "relative_flatness")]
+)
+c12 = judge("C12", [paired(a, b, "test_accuracy") for _, a, b in sam_pairs(with_sam, doubled)])
+paper.findings(pd.concat([c11, c12]))
+paper.text("finding_C11", told(c11))
+paper.text("finding_C12", told(c12))
+
+pooled, within = (
+    f"{number(s.effect)} points ({number(s.low)} to {number(s.high)})" * bool(np.isfinite(s.effect))
+    for s in slopes["relative_flatness"]
+)
+reversal = is_reversal(*slopes["relative_flatness"])
+text = (
+    f"With ten times the relative flatness, the gap changes by {pooled} over all runs, and by "
+    f"{within} within conditions: {'a' if reversal else 'no'} reversal. "
+) * bool(pooled and within)
+paper.text("finding_simpson", f"{text}Boundary crossings: {each(crossings)}.")
+
+paper.value("common_loss", f"{common:g}")
+paper.value("early", c11)
+paper.value("early_vanishes", len(c11) > 0 and ((c11.high < c11.smallest) & (c11.seeds >= 5)).all())
+paper.value("equal_compute", c12)
+paper.value("crossings_as_trained", crossings)
+paper.value("simpler", (crossings.finding == "reversed").any())
+paper.value("pooled_slope", pooled)
+paper.value("within_slope", within)
+paper.value("simpson", reversal if pooled and within else None)
 
 # %%
 paper.save()

@@ -11,6 +11,11 @@
 #
 # The authors' code departs from the definitions in five ways that bear on its numbers. What does
 # each one change? Every row below is the same seeds with and without one convention.
+#
+# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
+# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
+# sharper. *SAM* (sharpness-aware minimisation) takes each gradient a distance ρ uphill. A *frozen*
+# augmentation is drawn once for a whole measurement, and a *redrawn* one at every pass.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -21,8 +26,9 @@ out = None  # the output folder; None is paper/<profile>
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import SHARPNESS, describe, label
-from flatsharp.report.text import number
+from flatsharp.report import SHARPNESS, describe
+from flatsharp.report.findings import judge, paired
+from flatsharp.report.sentences import each
 from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 from flatsharp.study.probes import Probe
@@ -103,16 +109,27 @@ caption = (
 )
 paper.table("conventions", table, f"{caption} {describe(baseline)}.")
 
+# %% [markdown]
+# ## What we found
+#
+# An *effect* pairs the same seed without and with a convention: the geometric mean of the ratios,
+# or for accuracy the mean difference. From five seeds up, brackets hold Student's 95% interval.
+
 # %%
-known = table.dropna(subset="ratio")
-largest = known.loc[np.log(known.ratio).abs().groupby(known.convention, sort=False).idxmax()]
-changes = [
-    f"{row.convention}: {label(row.measure)} × {number(row.ratio)}" for row in largest.itertuples()
-]
-if changes:
-    paper.text(
-        "conventions", f"The largest change that each convention makes. {'. '.join(changes)}."
-    )
+effects = {
+    name: judge("", [paired(released, defined, m) for m in measures if len(released)])
+    for name, (defined, released, measures) in comparisons.items()
+}
+told = [f"{name}: {each(rows, by='measure')}." for name, rows in effects.items()]
+paper.text("conventions", " ".join(told))
+
+summed, _, redrawn, passes, cosine = effects.values()
+noisier = redrawn[redrawn.measure == "sam_sharpness"]
+paper.value("summed", summed)
+paper.value("redrawn", noisier)
+paper.value("redrawn_is_noise", (noisier.effect > 10).any())
+paper.value("both_passes", passes[passes.measure == "relative_flatness"])
+paper.value("cosine", cosine[cosine.measure == "relative_flatness"])
 
 # %%
 paper.save()

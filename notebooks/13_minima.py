@@ -17,6 +17,12 @@
 # Each network trains at a constant rate down a *ladder* of losses. At the first check at or under a
 # *rung* its weights are kept, and its logits are scaled down until the loss equals the rung, which
 # changes no prediction. A *minimum* is the last rung with the training set fitted.
+#
+# A *condition* is one way to train: the *baseline*, augmentation or weight decay, each without and
+# with *SAM* (sharpness-aware minimisation, which takes each gradient a distance ρ uphill).
+# *Relative flatness* (Petzka et al., 2021) is the curvature of the loss in the last layer, weighted
+# so that rescaling the features does not change it. The *gap* is training less test accuracy.
+# *Boundary crossings* count how often the prediction changes between two test images.
 
 # %% tags=["parameters"]
 profile = "quick"  # a shipped profile's name, or a YAML file
@@ -34,11 +40,21 @@ from matplotlib.ticker import NullFormatter
 from flatsharp.locations import WORDS
 from flatsharp.report import describe, label, plot_curves, summarise
 from flatsharp.report.claims import sam_pairs, with_controls
-from flatsharp.report.figures import SERIES_COLOURS, legend, measure_axis, panels
-from flatsharp.report.findings import Effect, granulated_kendall, in_words, judge, paired
+from flatsharp.report.effect_figures import draw_effects, effect_label
+from flatsharp.report.figures import legend, measure_axis, panels
+from flatsharp.report.findings import (
+    Effect,
+    against_controls,
+    by_level,
+    granulated_kendall,
+    judge,
+    paired,
+)
 from flatsharp.report.names import CONDITION_STYLES, value_label
 from flatsharp.report.outputs import slug
+from flatsharp.report.sentences import in_words, listed, span, told
 from flatsharp.report.tables import Table
+from flatsharp.report.text import number
 from flatsharp.report.views import long_form
 from flatsharp.sections import open_section
 from flatsharp.study.probes import Probe
@@ -93,8 +109,9 @@ for spec in [base, *arms["push"]]:
 
 # %% [markdown]
 # The closed forms are taken at every rung, and the costly measures at the minimum. *Centred*
-# relative flatness takes the last layer's features about their mean: a constant added to them
-# changes no prediction, yet raises the plain form at will. An augmented run is also measured on one
+# relative flatness takes the last layer's features about their mean: a constant added to them,
+# and taken off the bias, changes no prediction, yet raises the plain form at will.
+# An augmented run is also measured on one
 # *frozen* draw of its augmentation, since that is the loss it minimises. PGD is an attack on the
 # pixels; on the *margin* it cannot be fooled by large logits.
 
@@ -230,7 +247,11 @@ paper.table(
 
 for pair in tasks:
     own = of("conditions", "push", pair=pair)
-    caption = f"The loss and accuracy on each epoch's batches, as trained on. {describe(own)}."
+    epochs = own[own.outcome == "finished"].epochs_trained
+    caption = f"A minimum takes {epochs.min():.0f} to {epochs.max():.0f} epochs. " * bool(
+        len(epochs)
+    )
+    caption += f"The loss and accuracy on each epoch's batches, as trained on. {describe(own)}."
     if figure := plot_curves(own):
         paper.figure(slug("minima_curves", *pair), figure, caption)
 
@@ -251,7 +272,15 @@ for axes, (pair, measure) in zip(all_axes, product(tasks, SHARP), strict=True):
     axes.xaxis.set_minor_formatter(NullFormatter())
     measure_axis(axes, "y", measure, own[measure])
 legend(figure)
-caption = "Sharpness at each rung, as the geometric mean over seeds. Training runs right to left."
+ends = [
+    ladder[(ladder.rung == rung)].set_index([*first]).relative_flatness
+    for rung in (RUNGS[0], RUNGS[-1])
+]
+fall = np.exp(np.log(ends[1] / ends[0]).mean())
+caption = f"From the first rung to the last, relative flatness changes by ×{number(fall)}. " * bool(
+    fall > 0
+)
+caption += "Sharpness at each rung, as the geometric mean over seeds. Training runs right to left."
 paper.figure("minima_ladder", figure, caption)
 
 # %% [markdown]
@@ -263,12 +292,6 @@ paper.figure("minima_ladder", figure, caption)
 
 
 # %%
-def against_controls(frame: pd.DataFrame, measure: str) -> list[Effect]:
-    """Each condition's effect on a measure, if the task has that measure."""
-    defined = f"{measure}_left_out" not in frame or frame[f"{measure}_left_out"].isna().all()
-    return [paired(a, b, measure) for _, a, b in with_controls(frame) if defined]
-
-
 def effects_table(name: str, effects: pd.DataFrame, caption: str) -> None:
     """A row for each measure, and a column for each condition."""
     words = effects.assign(effect=[in_words(row) for _, row in effects.iterrows()])
@@ -298,24 +321,17 @@ if len(augmented := minima[minima.augment]):
 
 # %%
 shown = [*SHARP, "hessian_trace", "adaptive_sharpness_worst", "test_accuracy"]
-effects = pd.concat(judge("", against_controls(task, m)) for task in tasks.values() for m in shown)
-conditions = list(effects.condition.unique())
 figure, all_axes = panels(len(shown), height=1.6, sharey=True)
 for axes, measure in zip(all_axes, shown, strict=True):
-    own = effects[effects.measure == measure]
-    for index, (pair, rows) in enumerate(own.groupby(["dataset", "model"], sort=False)):
-        place = rows.condition.map(conditions.index) + 0.25 * (index - (len(tasks) - 1) / 2)
-        colour, enough = SERIES_COLOURS[2 * index % 7], rows.seeds >= 5
-        axes.plot(rows.effect, place, "os^"[index % 3], color=colour, label=title(*pair))
-        axes.hlines(place[enough], rows.low[enough], rows.high[enough], colour)
-    for smallest, ratio in set(zip(own.smallest, own.unit == "ratio", strict=True)):
-        axes.axvspan(1 / smallest if ratio else -smallest, smallest, color="0.92", zorder=0)
-        axes.axvline(int(ratio), color="0.4", linewidth=0.6, zorder=1)
-        axes.set_xlabel(f"{label(measure)}, {'ratio' if ratio else 'difference'}")
-    axes.set_yticks(range(len(conditions)), map(label, conditions))
-    axes.set_ylim(len(conditions) - 0.5, -0.5)
+    series = {title(*p): judge("", against_controls(task, measure)) for p, task in tasks.items()}
+    draw_effects(axes, series)
+    axes.set_xlabel(effect_label(measure))
 legend(figure)
-caption = (
+change = span(
+    pd.concat(judge("", against_controls(t, "relative_flatness")) for t in tasks.values())
+)
+caption = f"At equal loss, regularisers change relative flatness by {change}. " * bool(change)
+caption += (
     "Each condition against its control at the minimum, with intervals from five seeds up. "
     "Effects inside the grey band are too small to matter."
 )
@@ -348,8 +364,15 @@ for axes, measure in zip(all_axes, SHARP[1:], strict=True):
     measure_axis(axes, "x", measure, of("conditions", "push")[measure])
 all_axes[0].set_ylabel(label("test_accuracy"))
 legend(figure)
-caption = "An arrow from each control to its flattened twin of the same seed. If flatness made a"
-paper.figure("minima_push", figure, f"{caption} network more accurate, the arrows would rise.")
+flatter, gain = (span(pushed[pushed.measure == m]) for m in ("relative_flatness", "test_accuracy"))
+caption = f"The push changes relative flatness by {flatter}, and test accuracy by {gain}. " * bool(
+    flatter
+)
+caption += (
+    "An arrow runs from each control to its flattened twin of the same seed. If flatness made a "
+    f"network more accurate, the arrows would rise. {describe(of('conditions', 'push'))}."
+)
+paper.figure("minima_push", figure, caption)
 
 # %% [markdown]
 # ## Is it only the time spent training?
@@ -388,11 +411,6 @@ table = summarise(of("grid"), GRID, [*columns, "generalisation_gap"])
 paper.table("minima_grid", table, "The baseline over a grid, at the minimum.")
 
 
-def by_level(frame: pd.DataFrame, setting: str) -> list[Effect]:
-    levels = frame[frame[setting] > 0].groupby(setting)
-    return [paired(a, baseline, "relative_flatness", f"{setting}={level:g}") for level, a in levels]
-
-
 def kendall(measure: str) -> Effect:
     seeds = of("grid").groupby("seed")
     values = [granulated_kendall(own, measure, "generalisation_gap", GRID) for _, own in seeds]
@@ -416,55 +434,83 @@ def on_each_task(measure: str) -> list[Effect]:
 without_sam = [(a, b) for task in tasks.values() for _, a, b in sam_pairs(task, task)]
 accuracy = [paired(a, b, "test_accuracy") for a, b in pushes]
 CLAIMS = {
-    "C14": (
-        "SAM gives local robustness: a lower worst-case adaptive sharpness",
-        [paired(a, b, "adaptive_sharpness_worst") for a, b in without_sam],
-    ),
-    "C15": ("regularised runs withstand PGD better", on_each_task("adversarial_accuracy_margin_2")),
-    "C16": ("regularised minima hold more complex functions", on_each_task("boundary_crossings")),
-    "C17": (
-        "at minima of equal loss, regularised runs are sharper",
-        on_each_task("relative_flatness"),
-    ),
-    "C18": ("at minima of equal loss, they are more accurate", on_each_task("test_accuracy")),
-    "C19": (
-        "making a minimum flatter makes it more accurate",
-        [replace(effect, testable=counts[effect.condition]) for effect in accuracy],
-    ),
-    "C20": (
-        "sharper minima have a wider generalisation gap",
-        [kendall(m) for m in ("relative_flatness", "fisher_rao", "gradient_norm")],
-    ),
-    "C21": ("at equal loss, SAM's radius sharpens", by_level(radius, "rho")),
-    "C22": ("at equal loss, random labels sharpen", by_level(noise, "label_noise")),
+    "C14": [paired(a, b, "adaptive_sharpness_worst") for a, b in without_sam],
+    "C15": on_each_task("adversarial_accuracy_margin_2"),
+    "C16": on_each_task("boundary_crossings"),
+    "C17": on_each_task("relative_flatness"),
+    "C18": on_each_task("test_accuracy"),
+    "C19": [replace(effect, testable=counts[effect.condition]) for effect in accuracy],
+    "C20": [kendall(m) for m in ("relative_flatness", "fisher_rao", "gradient_norm")],
+    "C21": by_level(radius, "rho", "relative_flatness"),
+    "C22": by_level(noise, "label_noise", "relative_flatness"),
 }
 findings = pd.concat(
     judge(claim, cells, -1 if claim == "C14" else 1, planned=True)
-    for claim, (_, cells) in CLAIMS.items()
+    for claim, cells in CLAIMS.items()
 )
 paper.findings(findings)
 
-VERBS = {
-    "holds": "it holds for",
-    "reversed": "it is reversed for",
-    "absent": "any effect is too small to matter for",
-    "undecided": "it is undecided for",
-    "descriptive": "there is no test, only a description, for",
-}
+weak = listed(map(label, counts.index[~counts & (lowered.count() > 0)]))
 for claim, rows in findings.groupby("claim", sort=False):
-    by = "measure" if claim == "C20" else "condition"
-    what = "rank correlation with the gap" if claim == "C20" else label(rows.measure.iloc[0])
-    text = f"{claim}, the claim that {CLAIMS[claim][0]}. Measure: {what}."
-    for pair, own in rows.groupby(["dataset", "model"], sort=False):
-        for finding in (finding for finding in VERBS if finding in set(own.finding)):
-            cells = [
-                f"{label(row[by])}: {in_words(row)}"
-                for _, row in own[own.finding == finding].iterrows()
-            ]
-            text += f" On {title(*pair)}, {VERBS[finding]} {'; '.join(cells)}."
-    if claim == "C19" and len(weak := counts.index[~counts & (lowered.count() > 0)]):
-        text += f" Relative flatness was not lowered 1.5 times by {', '.join(map(label, weak))}."
-    paper.text(f"finding_{claim}", text)
+    note = f" Relative flatness was not lowered 1.5 times by {weak}." * bool(
+        claim == "C19" and weak
+    )
+    paper.text(f"finding_{claim}", told(rows) + note)
+
+
+# %%
+def cells(claim: str, pair: tuple[str, str] = study.profile.main) -> pd.DataFrame:
+    return findings[(findings[["claim", "dataset", "model"]] == [claim, *pair]).all(axis=1)]
+
+
+def sharper_and(claim: str, *states: str) -> str:
+    """The conditions that are sharper on the main task, and have such a finding for a claim."""
+    sharper = cells("C17").query("finding == 'holds'").condition
+    other = cells(claim)[cells(claim).finding.isin(states)].condition
+    return listed(sharper[sharper.isin(other)].map(label))
+
+
+def after_long(measure: str) -> pd.DataFrame:
+    return timed[(timed.measure == measure) & (timed.condition == "augment against long")]
+
+
+second = next((pair for pair in tasks if pair != study.profile.main), ("", ""))
+centred = judge("", against_controls(six, "relative_flatness_centred"))
+paper.value("minima_task", describe(six))
+paper.value("minima_data", value_label(study.profile.main[0]))
+paper.value("minima_fitted", f"{100 * settings.fitted:g}%")
+paper.value("minima_rung", f"{RUNGS[-1]:g}")
+paper.value("minima_reached", f"{at_minimum.sum()} of {len(last)}")
+paper.value("minima_sharper", cells("C17"))
+paper.value("minima_centred", centred)
+paper.value("minima_gain", cells("C18"))
+paper.value("still_sharper", sharper_and("C17", "holds"))
+paper.value("sharper_and_better", sharper_and("C18", "holds"))
+paper.value("sharper_not_better", sharper_and("C18", "absent", "reversed"))
+paper.value("sharper_and_complex", sharper_and("C16", "holds"))
+paper.value("sharper_not_complex", sharper_and("C16", "absent", "reversed"))
+paper.value("second_task", describe(tasks[second]) if second in tasks else None)
+paper.value("second_is_names", second[0] == "names")
+paper.value("second_sharper", cells("C17", second))
+paper.value("second_gain", cells("C18", second))
+paper.value("long_epochs", settings.long_epochs)
+needed = augment.epochs_trained[augment.outcome == "finished"].median()
+paper.value("augment_epochs", needed)
+paper.value("long_enough", settings.long_epochs >= 0.75 * needed)
+paper.value("long_sharper", after_long("relative_flatness"))
+paper.value("long_gain", after_long("test_accuracy"))
+paper.value("nearby", cells("C14"))
+paper.value("attacked", cells("C15"))
+paper.value("crossings", cells("C16"))
+paper.value("push_gain", cells("C19"))
+paper.value("push_weak", weak)
+paper.value("push_flatness", pushed[pushed.measure == "relative_flatness"])
+paper.value("push_centred", pushed[pushed.measure == "relative_flatness_centred"])
+paper.value("push_trace", judge("", [paired(a, b, "hessian_trace") for a, b in pushes], -1))
+paper.value("push_eigenvalue", pushed[pushed.measure == "hessian_top_eigenvalue"])
+paper.value("kendall", cells("C20"))
+paper.value("minima_radius", cells("C21"))
+paper.value("minima_noise", cells("C22"))
 
 # %%
 paper.save()

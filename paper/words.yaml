@@ -17,6 +17,31 @@ claims:
   C15: "Regularised runs withstand PGD better"
   C16: "Sharpness follows function complexity"
 
+# The claims, as the findings word them: each follows "the claim that".
+findings:
+  C1: equal minima differ in curvature
+  C2: a fit's sharpness follows curvature
+  C3: regularised runs are sharper
+  C4: regularised runs are better
+  C5: SAM does not always flatten
+  C6: random labels sharpen
+  C7: augmented runs are sharper on any data
+  C8: C3 and C4 hold on other tasks
+  C9: no one range of sharpness is best
+  C10: closer classes sharpen
+  C11: C3 holds at equal loss, early in training
+  C12: SAM is more accurate at equal compute
+  C13: C3 holds for the Hessian's trace
+  C14: SAM lowers the worst loss nearby
+  C15: regularised minima withstand PGD better
+  C16: regularised minima hold more complex functions
+  C17: at equal loss, regularised minima are sharper
+  C18: at equal loss, they are more accurate
+  C19: flattening a minimum makes it more accurate
+  C20: sharper minima have a wider gap
+  C21: at equal loss, SAM's radius sharpens
+  C22: at equal loss, random labels sharpen
+
 # A reader's names for columns and values. Models, data sets, measures and conditions have their
 # labels where they are declared.
 labels:
@@ -25,6 +50,11 @@ labels:
   id: ID
   dataset: Data set
   test_accuracy: Test accuracy
+  hessian_trace_exact: Exact Hessian trace
+  pooled_low: Pooled, low
+  pooled_high: Pooled, high
+  within_low: Within, low
+  within_high: Within, high
   rho: SAM's ρ
   label_noise: Random labels
   generalisation_gap: Gap (points)
@@ -38,7 +68,7 @@ patterns:
   adversarial_accuracy_margin_(\d+): Margin PGD at \1/255
   sam_sharpness_at_(.+): ρ = \1
   rho=(.+): ρ = \1
-  label_noise=(.+): a share of \1
+  label_noise=(.+): share \1
 
 # The paper's three measures of sharpness; and each of reliability, with its better direction.
 sharpness: [fisher_rao, sam_sharpness, relative_flatness]
@@ -46,3 +76,6 @@ reliability: {test_accuracy: 1, ece: -1, corruption_accuracy: 1, disagreement: -
 
 # The smallest effect that matters: a ratio of 1.25, two points, or 0.2 of a rank correlation.
 smallest: {ratio: 1.25, difference: 0.02, corruption_accuracy: 2, generalisation_gap: 2, correlation: 0.2}
+# The measures whose effects are told in percentage points, and how many points their unit is.
+points: {test_accuracy: 100, train_accuracy: 100, adversarial_accuracy: 100, ece: 100, disagreement: 100,
+  corruption_accuracy: 1, generalisation_gap: 1}

@@ -3,10 +3,12 @@
 # training set in about two minutes. No measure of sharpness or test accuracy entered that choice.
 description: narrow networks on subsets of real images
 caveat: >-
-  The networks are an eighth of the paper's width (the ViT a sixteenth), and train on a small part
-  of each data set. Tiny ImageNet is scaled to 32 pixels and trained from scratch, where the paper
-  starts from ImageNet weights. Augmented runs do not fit their training set in this budget. The
-  CIFAR-100 subsets hold one image under two labels, so the best possible fit gets one wrong.
+  Outside the study of minima, the networks are an eighth of the paper's width (the ViT a
+  sixteenth), and augmented runs do not fit their training set. All train on a small part of each
+  data set. Tiny ImageNet is scaled to 32 pixels and trained from scratch, where the paper starts
+  from ImageNet weights. With five to ten images a class, the runs on Tiny ImageNet, and VGG-19 and
+  the ViT on CIFAR-100, say little about generalisation. The CIFAR-100 subsets hold one image under
+  two labels, so the best possible fit gets one wrong.
 
 seeds: 0-1
 training:
@@ -49,7 +51,7 @@ measures:
   landscape: {examples: 500, points: 21}
 
 toy_objectives:
-  seeds: 0-2
+  seeds: 0-9
   points: 128  # on 1,000, Rosenbrock's loss is still above 130 after 68,000 epochs
   epochs: 10000
   draws: 1000

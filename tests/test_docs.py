@@ -33,7 +33,9 @@ def test_the_readmes_example(capsys):
 def test_the_readmes_results_are_the_saved_ones():
     filled = runpy.run_path(str(PROJECT / "docs" / "fill_readme.py"))["filled"]
     readme = PAGES[0].read_text()
-    assert "| Baseline |" in readme
+    assert "training loss" in filled(
+        "<!-- make readme -->\n<!-- end -->", PROJECT / "paper" / "laptop"
+    )
     assert filled(readme, PROJECT / "paper" / "laptop") == readme, "run `make readme`"
 
 

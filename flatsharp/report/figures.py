@@ -116,16 +116,28 @@ def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 
 
 
 def plot_scatter(
-    runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str], height: float = 2.0
+    runs: pd.DataFrame,
+    xs: Sequence[str],
+    ys: Sequence[str],
+    height: float = 2.0,
+    others: pd.DataFrame | None = None,
 ) -> Figure:
-    """Every run, coloured by condition: a column for each of `xs`, a row for each of `ys`."""
-    figure, all_axes = panels(len(xs) * len(ys), len(xs), height, sharex="col", sharey="row")
+    """Every run, coloured by condition: a column for each of `xs`, a row for each of `ys`.
+
+    With one of `xs`, the panels stand side by side. `others` are drawn behind, in grey.
+    """
+    count, grid = len(xs) * len(ys), len(xs) > 1
+    shared = {"sharex": "col", "sharey": "row"} if grid else {}
+    figure, all_axes = panels(count, len(xs) if grid else 3, height, **shared)
     for axes, (y, x) in zip(all_axes, [(y, x) for y in ys for x in xs], strict=True):
         for condition, group in runs.groupby("condition", sort=False):
             _scatter(axes, group[x], group[y], str(condition))
+        if others is not None and len(others):
+            axes.plot(others[x], others[y], ".", color="0.75", zorder=1, label="Other tasks")
         measure_axis(axes, "x", x, runs[x])
         measure_axis(axes, "y", y, runs[y])
-        axes.label_outer()
+        if grid:
+            axes.label_outer()
     legend(figure)
     return figure
 

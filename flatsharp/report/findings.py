@@ -1,7 +1,7 @@
 """Judging a claim by the size of its effects, one condition at a time. See docs/results.md."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -10,9 +10,9 @@ import pandas as pd
 from scipy import stats
 
 from flatsharp.locations import WORDS
+from flatsharp.report.claims import with_controls
 from flatsharp.report.names import unit_of
 from flatsharp.report.statistics import ALPHA, PAIRS_FOR_AN_INTERVAL, pseudo_values
-from flatsharp.report.text import MISSING, number
 
 COLUMNS = [
     *("claim", "dataset", "model", "condition", "measure", "expected", "unit"),
@@ -34,6 +34,10 @@ class Effect:
     testable: bool = True
 
 
+def smallest_effect(measure: str) -> float:
+    return WORDS["smallest"].get(measure, WORDS["smallest"][unit_of(measure)])
+
+
 def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str = "") -> Effect:
     """The runs of one condition against its control's. A seed that either lacks is dropped."""
     a, b = (runs.set_index("seed")[measure] for runs in (treated, control))
@@ -43,19 +47,38 @@ def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str
         a, b = (pd.Series(pseudo_values(side), side.index) for side in (a, b))
     if (unit := unit_of(measure)) == "ratio":
         a, b = np.log(a.where(a > 0)), np.log(b.where(b > 0))
-    first, smallest = treated.iloc[0], WORDS["smallest"].get(measure, WORDS["smallest"][unit])
+    first, smallest = treated.iloc[0], smallest_effect(measure)
     values = (a - b).dropna().tolist()
     return Effect(
         first.dataset, first.model, name or first.condition, measure, unit, smallest, values
     )
 
 
+def against_controls(runs: pd.DataFrame, measure: str) -> list[Effect]:
+    """Each condition's effect on a measure; none if the measure is not defined on this task."""
+    defined = f"{measure}_left_out" not in runs or runs[f"{measure}_left_out"].isna().all()
+    return [paired(a, b, measure) for _, a, b in with_controls(runs) if defined]
+
+
+def by_level(runs: pd.DataFrame, setting: str, measure: str) -> list[Effect]:
+    """The effect of each level of a setting, against the runs where it is zero."""
+    control, levels = runs[runs[setting] == 0], runs[runs[setting] > 0].groupby(setting)
+    return [paired(a, control, measure, f"{setting}={level:g}") for level, a in levels]
+
+
 def judge(
-    claim: str, effects: Iterable[Effect], expected: int = 1, planned: bool = False
+    claim: str,
+    effects: Iterable[Effect],
+    expected: int | Mapping[str, int] = 1,
+    planned: bool = False,
 ) -> pd.DataFrame:
-    """A row for each effect. Student's intervals hold jointly on each data set, by Bonferroni."""
+    """A row for each effect. Student's intervals hold jointly on each data set, by Bonferroni.
+
+    `expected` is the claimed direction, 1 or −1, or one for each measure.
+    """
     effects, rows = list(effects), []
     for each in effects:
+        sign = expected[each.measure] if isinstance(expected, Mapping) else expected
         n, ratio = len(each.values), each.unit == "ratio"
         tail = ALPHA / 2 / sum(other.dataset == each.dataset for other in effects)
         mean = float(np.mean(each.values)) if n else math.nan
@@ -65,24 +88,23 @@ def judge(
         elif abs(mean) + half < (math.log(each.smallest) if ratio else each.smallest):
             finding = "absent"
         elif abs(mean) > half:
-            finding = "holds" if mean * expected > 0 else "reversed"
+            finding = "holds" if mean * sign > 0 else "reversed"
         else:
             finding = "undecided"
         ends = np.array([mean, mean - half, mean + half])
         with np.errstate(over="ignore"):
             ends = np.exp(ends) if ratio else ends
         names = (claim, each.dataset, each.model, each.condition, each.measure)
-        rows.append((*names, expected, each.unit, *ends, each.smallest, n, finding, planned))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        rows.append((*names, sign, each.unit, *ends, each.smallest, n, finding, planned))
+    numbers = dict.fromkeys(["effect", "low", "high", "smallest"], float)
+    types = numbers | {"expected": int, "seeds": int, "planned": bool}  # also with no rows
+    return pd.DataFrame(rows, columns=COLUMNS).astype(types)
 
 
-def in_words(row: pd.Series) -> str:
-    """A row's effect, with its interval if it has enough seeds: `×1.14 (1.02 to 1.27)`."""
-    if math.isnan(row.effect):
-        return MISSING
-    lead = "×" if row.unit == "ratio" else "+" * bool(row.effect > 0)
-    interval = f" ({number(row.low)} to {number(row.high)})"
-    return lead + number(row.effect) + interval * bool(row.seeds >= PAIRS_FOR_AN_INTERVAL)
+def in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of `judge` in the order of the shipped claims; any others come last."""
+    order = {claim: index for index, claim in enumerate(WORDS["findings"])}
+    return rows.sort_values("claim", key=lambda claims: claims.map(order), kind="stable")
 
 
 def granulated_kendall(runs: pd.DataFrame, x: str, y: str, settings: Sequence[str]) -> float:

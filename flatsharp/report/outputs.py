@@ -24,6 +24,7 @@ from flatsharp.locations import working_folder
 from flatsharp.report import saved
 from flatsharp.report.claims import Cell, decide, sentence
 from flatsharp.report.names import label
+from flatsharp.report.prose import Value, as_value
 from flatsharp.report.tables import Table
 from flatsharp.report.text import latex, to_csv
 
@@ -53,6 +54,7 @@ class _Part:
     files: dict[str, bytes] = field(default_factory=dict)
     places: dict[str, list[str]] = field(default_factory=dict)  # what each `\results` inputs
     cells: dict[str, pd.DataFrame] = field(default_factory=dict)  # by claim
+    values: dict[str, Value] = field(default_factory=dict)
 
 
 class Paper:
@@ -119,7 +121,7 @@ class Paper:
     def claim(self, claim: str, cells: Iterable[Cell], wording: str | None = None) -> pd.DataFrame:
         """Decide a claim, state its verdict, and return its cells."""
         decided = decide(cells)
-        text = sentence(claim, decided, wording)
+        text = f"By significance alone, {sentence(claim, decided, wording)}"
         self._add(f"text/{claim}.tex", f"\\verdict{{{latex(text)}}}\n")
         self._part.cells[claim] = decided.assign(claim=claim)
         self.csv(f"results/{self._name}.cells.csv", pd.concat(self._part.cells.values()))
@@ -129,6 +131,17 @@ class Paper:
     def findings(self, rows: pd.DataFrame) -> None:
         """Keep all this notebook's rows from `findings.judge`, for the folder's `findings.csv`."""
         self.csv(f"results/{self._name}.findings.csv", rows)
+
+    def value(self, name: str, number: object) -> None:
+        r"""Give the manuscript `\val{name}`: a number, a text, a truth value or rows of `judge`.
+
+        With None or NaN, the sentences that use it are dropped.
+        """
+        values = self._part.values | {name: as_value(number)}
+        rows = [(key, *value) for key, value in sorted(values.items())]
+        frame = pd.DataFrame(rows, columns=["name", *Value._fields])
+        self.csv(f"results/{self._name}.values.csv", frame)
+        self._part.values = values
 
     def save(self, parts: Iterable[Sequence[str]] = ()) -> None:
         """Write this notebook's outputs, drop those it no longer makes, and refresh `runs.csv`.

@@ -1,4 +1,4 @@
-"""Build the manuscript from an output folder's saved tables, figures and verdicts."""
+"""Build the manuscript from an output folder's saved tables, figures and values."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from pathlib import Path
 from flatsharp.files import write_atomically
 from flatsharp.locations import SHIPPED
 from flatsharp.report.names import label
-from flatsharp.report.saved import digest_of_results, manifests
+from flatsharp.report.prose import fill
+from flatsharp.report.saved import digest_of_results, manifests, saved_values
 from flatsharp.report.text import latex
 
 CYRILLIC_PACKAGES = "texlive-lang-cyrillic cm-super-minimal"
@@ -37,15 +38,19 @@ def build_pdf(folder: Path) -> Path:
                 f"the verdicts in {folder} are older than its results; run `flatsharp reproduce "
                 "--only findings` with the same profile, which trains nothing"
             )
+    files = {path for part in parts.values() for path in part["files"]}
+    source = (SHIPPED / "paper" / "manuscript.tex").read_text("utf-8")
+    placed = re.findall(r"\\results\{(\w+)\}", source)
+    source = fill(source, saved_values(folder), files)
+    alone = {f"{path}.tex" for path in re.findall(r"\\place(?:here)?\{(.+?)\}", source)}
     if not (shutil.which("latexmk") and shutil.which("pdflatex")):
         raise NoLatexError(HOW_TO_GET_LATEX)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        shutil.copyfile(SHIPPED / "paper" / "manuscript.tex", scratch / "paper.tex")
+        (scratch / "paper.tex").write_text(source, "utf-8")
         for kind in ("tables", "figures", "text"):
             if (folder / kind).is_dir():
                 shutil.copytree(folder / kind, scratch / kind)
-        placed = re.findall(r"\\results\{(\w+)\}", (scratch / "paper.tex").read_text("utf-8"))
         heading = None
         for place, paths in (item for part in parts.values() for item in part["places"].items()):
             # What the manuscript has no place for gets a section of its own.
@@ -54,7 +59,7 @@ def build_pdf(folder: Path) -> Path:
             ) as results:
                 if place not in (*placed, heading):
                     results.write(f"\\section{{{latex(label(heading := place))}}}\n")
-                results.writelines(f"\\input{{{path}}}\n" for path in paths)
+                results.writelines(f"\\input{{{path}}}\n" for path in paths if path not in alone)
         _list_letters(scratch)
         command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
         done = subprocess.run(

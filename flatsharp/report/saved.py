@@ -11,6 +11,8 @@ import pandas as pd
 
 from flatsharp.files import write_atomically
 from flatsharp.report.claims import COLUMNS
+from flatsharp.report.findings import in_order, judge
+from flatsharp.report.prose import Value
 from flatsharp.report.text import read_csv
 
 Sources = dict[str, dict[str, str]]  # by a data set's or a plugin's name, then by its subset
@@ -108,9 +110,24 @@ def merged_runs(folder: Path) -> pd.DataFrame:
     return groups.first().assign(notebooks=users).reset_index()
 
 
-def merged_findings(folder: Path) -> pd.DataFrame:
-    frames = [rows for _, rows in _saved(folder, ".findings.csv")]
-    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+def merged_findings(folder: Path, without: str = "") -> pd.DataFrame:
+    """The findings of every undamaged notebook but `without`, in the order of the claims."""
+    frames = [rows for name, rows in _saved(folder, ".findings.csv") if name != without]
+    return in_order(pd.concat([rows for rows in frames if len(rows)] or [judge("", [])]))
+
+
+def saved_values(folder: Path) -> dict[str, Value]:
+    """What the notebooks gave to `paper.value`."""
+    _check(folder)
+    values, makers = dict[str, Value](), dict[str, str]()
+    for notebook, rows in _saved(folder, ".values.csv"):
+        for name, *fields in rows.astype(object).fillna("").itertuples(index=False):
+            if values.setdefault(name, Value(*fields)) != Value(*fields):
+                raise ValueError(
+                    f"{makers[name]} and {notebook} each define the value {name!r}; rename one"
+                )
+            makers[name] = notebook
+    return values
 
 
 def retrained(runs: pd.DataFrame) -> int:

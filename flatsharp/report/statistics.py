@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
@@ -95,6 +96,33 @@ def trend_test(blocks: ArrayLike) -> Result:
         return Result(name, n, effect)
     p = stats.page_trend_test(table if effect > 0 else table[:, ::-1]).pvalue
     return Result(name, n, effect, p=min(1.0, 2 * float(p)), sign=int(np.sign(effect)))
+
+
+def variance_explained(runs: pd.DataFrame, x: str, y: str) -> float:
+    """R² of a straight line through the logarithms of two columns; NaN under three runs."""
+    logs = np.log(runs[[x, y]].where(runs[[x, y]] > 0).dropna())
+    return float(logs.corr().iloc[0, 1] ** 2) if len(logs) > 2 else math.nan
+
+
+def slope_test(x: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Result:
+    """The least-squares slope of y on x, with Student's interval. Each of `groups` has its own
+    intercept, so the slope is then the one within them."""
+    x, y = np.asarray(x, float), np.asarray(y, float)
+    names, index = np.unique(np.zeros(len(x)) if groups is None else groups, return_inverse=True)
+    dx, dy = (v - (np.bincount(index, v) / np.bincount(index))[index] for v in (x, y))
+    name, n, free = "least squares, slope", len(x), len(x) - len(names) - 1
+    if free < 1 or dx @ dx <= 1e-24 * (x @ x):
+        return Result(name, n)
+    slope = float(dx @ dy / (dx @ dx))
+    half = stats.t.isf(ALPHA / 2, free) * math.sqrt(
+        np.sum((dy - slope * dx) ** 2) / free / (dx @ dx)
+    )
+    return Result(name, n, slope, slope - half, slope + half, sign=int(np.sign(slope)))
+
+
+def is_reversal(pooled: Result, within: Result) -> bool:
+    """Simpson's paradox: both intervals exclude zero, on opposite sides."""
+    return bool(pooled.high < 0 < within.low or within.high < 0 < pooled.low)
 
 
 def partial_correlation_test(

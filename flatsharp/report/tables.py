@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from flatsharp.locations import WORDS
+from flatsharp.report.findings import in_order
 from flatsharp.report.names import label, value_label
+from flatsharp.report.sentences import by_finding, span
 from flatsharp.report.statistics import ALPHA, pseudo_values
 from flatsharp.report.text import MISSING, latex, mean_and_error, number
 
@@ -108,6 +111,33 @@ def summarise(
         legend += f" ↑ and ↓ mark a significant rise or fall (paired, corrected, α = {ALPHA})."
     frame = pd.DataFrame(shown, columns=[*keys, "runs", *measures])
     return Table(pd.DataFrame(data), frame, len(keys), legend)
+
+
+def findings_table(rows: pd.DataFrame) -> Table:
+    """Rows of `judge` in brief: a line for each claim, measure and finding."""
+    lines = []
+    for claim, own in in_order(rows).dropna(subset="effect").groupby("claim", sort=False):
+        two_tasks = own.groupby(["dataset", "model"]).ngroups == own.dataset.nunique() == 2
+        parts = own.groupby(["measure", *["dataset"] * two_tasks], sort=False)
+        wording = WORDS["findings"].get(claim, "")
+        head = [claim, wording[:1].upper() + wording[1:]]
+        if parts.ngroups > 1:
+            lines.append([*head, "", "", "", ""])
+        for (measure, *dataset), part in parts:
+            if parts.ngroups > 1:
+                names = [label(measure).removesuffix(" (%)")] * (own.measure.nunique() > 1)
+                head = ["", f"– {', '.join([*names, *map(value_label, dataset)])}"]
+            for finding, cells, some in by_finding(part):
+                if finding == "descriptive" and len(some) > 1:
+                    claimed = (some.effect - (some.unit == "ratio")) * some.expected > 0
+                    cells = f"{claimed.sum()} of {len(some)} lean as claimed"
+                seeds = " to ".join(map(str, dict.fromkeys([some.seeds.min(), some.seeds.max()])))
+                lines.append(
+                    [*head, finding, cells, span(some), MISSING if seeds == "0" else seeds]
+                )
+                head = ["", ""]
+    shown = pd.DataFrame(lines, columns=["id", "claim", "finding", "cells", "effect", "seeds"])
+    return Table(rows, shown, left=5)
 
 
 def standard_error(values: pd.Series, measure: str) -> float:

@@ -95,6 +95,7 @@ class LivePaper(Paper):
     def __init__(self, folder: Path, notebook: str, origin: Origin, history: History) -> None:
         super().__init__(folder, notebook, origin)
         self._history, self._opening = history, history.now
+        self._valued: dict[str, _Run] = {}  # values share one file, and may not share a cell
         self._others = digest_of_results(folder, without=notebook, checked=False)
         if not history.attended and (folder / "notebooks").is_dir():
             self._links = ".."  # where the command keeps the executed notebook
@@ -112,6 +113,10 @@ class LivePaper(Paper):
         super()._put(path, content)
         self._history.makers[path] = self._history.now
 
+    def value(self, name: str, number: object) -> None:
+        super().value(name, number)
+        self._valued[f"the value {name}"] = self._history.now
+
     def _check(self, lost: dict[str, bool]) -> None:
         history = self._history
         made = [path for part in self._parts.values() for path in part.files]
@@ -120,7 +125,8 @@ class LivePaper(Paper):
             run.failed and "paper" in run.reads for run in users
         ):
             _refuse(f"nothing was saved, since a cell failed or was cut short. {AGAIN}")
-        if old := [path for path in made if history.outdated(history.makers[path].basis)]:
+        makers = {path: history.makers[path] for path in made} | self._valued
+        if old := [name for name, run in makers.items() if history.outdated(run.basis)]:
             _refuse(f"nothing was saved, since the runs changed after {old[0]} was made. {AGAIN}")
         if not made and lost:
             _refuse(f"nothing was saved, and nothing is lost: no cell has made a result. {AGAIN}")

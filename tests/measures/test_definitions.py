@@ -150,6 +150,12 @@ def test_gradients_that_cancel_leave_the_exact_fisher_rao_norm():
     assert values(model, data, expected, loss="mse") == approx(expected)
 
 
+def test_the_fisher_rao_norm_is_the_rms_of_loss_less_entropy(mlp, data):
+    predicted = torch.distributions.Categorical(logits=mlp(data[0]).detach().double())
+    rms = (-predicted.log_prob(data[1]) - predicted.entropy()).square().mean().sqrt()
+    assert one("fisher_rao", mlp, data).value == approx(3 * rms.item(), rel=1e-5)
+
+
 def test_the_two_fisher_rao_norms_of_a_relu_net_without_biases(data):
     model = nn.Sequential(nn.Linear(4, 6, bias=False), nn.ReLU(), nn.Linear(6, 3, bias=False))
     found = values(model, data, ["fisher_rao", "fisher_rao_exact"])

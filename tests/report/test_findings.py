@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from flatsharp.report.findings import Effect, granulated_kendall, in_words, judge, paired
+from flatsharp.report.findings import Effect, granulated_kendall, judge, paired
+from flatsharp.report.sentences import in_words
 
 
 def effect(values, dataset="d", unit="ratio", smallest=1.25, **more):
@@ -53,7 +54,7 @@ def test_units_and_missing_seeds():
     b = runs(test_accuracy=[0.4, 0.4, 0.4], corruption_accuracy=[40, 40, 40])
     found = judge("C", [paired(a, b, "test_accuracy"), paired(a, b[:0], "corruption_accuracy")])
     assert (list(found.smallest), list(found.seeds)) == ([0.02, 2], [2, 0])
-    assert list(map(in_words, (row for _, row in found.iterrows()))) == ["+0.150", "–"]
+    assert list(map(in_words, (row for _, row in found.iterrows()))) == ["+15.0 points", "–"]
 
 
 def studies(true_ratio, count, rng):

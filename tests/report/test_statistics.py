@@ -1,17 +1,21 @@
 from itertools import combinations, permutations, product
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from flatsharp.report.statistics import (
+    is_reversal,
     jackknife_test,
     paired_test,
     partial_correlation_test,
     pseudo_values,
+    slope_test,
     trend_test,
+    variance_explained,
 )
 
 generators = st.integers(0, 9999).map(np.random.default_rng)
@@ -105,3 +109,39 @@ def test_differences_that_cancel_have_no_effect():
     treated, control = np.array([1, 1, 1]) / 1497, np.array([0, 0, 3]) / 1497
     assert paired_test(treated, control).effect == 0
     assert paired_test(treated * 1e-9, 0 * control).effect == pytest.approx(1e-9 / 1497, 1e-6, 0)
+
+
+@given(st.integers(0, 999), st.integers(1, 4))
+def test_a_slope_is_that_of_a_regression_with_an_intercept_for_each_group(seed, count):
+    x, y = np.random.default_rng(seed).normal(size=(2, 20))
+    groups = np.arange(20) % count
+    design = np.column_stack([x, np.eye(count)[groups]])
+    fit, (squares,), *_ = np.linalg.lstsq(design, y, rcond=None)
+    error = np.sqrt(squares / (19 - count) * np.linalg.inv(design.T @ design)[0, 0])
+    found = slope_test(x, y, groups if count > 1 else None)
+    assert (found.low, found.high) == pytest.approx(
+        stats.t.interval(0.95, 19 - count, fit[0], error)
+    )
+
+
+def test_without_spread_there_is_no_slope():
+    assert np.isnan(slope_test([0.1] * 3 + [0.7] * 3, range(6), [*"aaabbb"]).effect)
+    assert np.isnan(slope_test([], []).effect)
+
+
+@pytest.mark.parametrize(("within", "least", "most"), [(0, 0, 0.05), (-1, 0, 0), (1, 0.95, 1)])
+def test_simpsons_paradox_is_flagged_where_it_is(within, least, most):
+    """Six conditions whose means fall steeply, and ten seeds about each."""
+    rng, groups, flags = np.random.default_rng(0), np.repeat(range(6), 10), []
+    for _ in range(400):
+        own, noise = 0.3 * rng.normal(size=(2, 60))
+        x, y = groups + own, -groups + within * own + noise
+        flags.append(is_reversal(slope_test(x, y), slope_test(x, y, groups)))
+    assert least <= np.mean(flags) <= most
+
+
+def test_variance_explained_is_of_the_logs_of_the_positive_pairs():
+    x, y = np.random.default_rng(0).lognormal(size=(2, 9))
+    runs = pd.DataFrame({"x": [*x, 0, 1], "y": [*y, 1, np.nan]})
+    expected = stats.linregress(np.log(x), np.log(y)).rvalue ** 2
+    assert variance_explained(runs, "x", "y") == pytest.approx(expected)

@@ -234,6 +234,12 @@ def test_old_results_are_seen_in_functions_and_after_a_reload(kernel, code):
     assert "`ids` came from" in kernel.run(code)[0]
 
 
+def test_a_value_of_old_runs_is_not_saved_with_a_newer_one(kernel):
+    run_small(kernel, "seeds, rho = 0, 0", "open", "train", "paper.value('a', len(runs))")
+    refusal = run_small(kernel, "rho = 0.05", "train", "paper.value('b', len(runs))", "save")
+    assert "the runs changed after the value a was made" in refusal[0]
+
+
 def test_the_same_runs_again_and_a_renamed_table_are_no_cause_to_refuse(kernel, tmp_path):
     assert not run_small(kernel, "seeds, rho = 0, 0", *SMALL, "train", "save")
     run_small(kernel, "open", "train", "derive")

@@ -1,6 +1,7 @@
 """The whole smoke study, run from a built wheel in an empty folder whose path has spaces."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 
 from flatsharp.measures import MEASURES
 from flatsharp.report.claims import CLAIMS
+from flatsharp.report.prose import declared, names_in
+from flatsharp.report.saved import saved_values
 from flatsharp.report.text import read_csv
 from flatsharp.study.profile_files import notebooks
 
@@ -126,12 +129,21 @@ def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
     assert len(reached) > 0.8 * len(minima)
     assert list(reached.loss) == pytest.approx(list(reached.rung), rel=1e-4)
     assert (reached.loss_unscaled <= reached.rung * 1.0001).all()
-    assert list(findings.claim.unique()) == [f"C{number}" for number in range(14, 23)]
-    assert findings.planned.all()
+    assert list(findings.claim.unique()) == [f"C{number}" for number in range(1, 23)]
+    assert set(findings.claim[~findings.planned]) == {f"C{number}" for number in range(1, 14)}
+    assert not set(findings.claim[~findings.planned]) & set(findings.claim[findings.planned])
     last = reached[(reached.rung == 1.5) & (reached.arm == "conditions")]
     by_seed = last.pivot(index="seed", columns="condition", values="relative_flatness")
     (effect,) = findings.query("claim == 'C17' and condition == 'sam'").effect
     assert effect == pytest.approx((by_seed.sam / by_seed.baseline).prod() ** (1 / 2))
+
+
+def test_every_value_is_saved_and_used_and_every_notebook_ends_on_its_findings(smoke):
+    sources = [PROJECT / "paper" / "manuscript.tex", PROJECT / "docs" / "fill_readme.py"]
+    used = set().union(*(names_in(path.read_text()) for path in sources))
+    assert set(saved_values(smoke.out)) == declared() == used
+    for source in notebooks().values():
+        assert re.findall(r"^# ## (.*)", source.read_text(), re.M)[-1] == "What we found"
 
 
 def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
@@ -158,6 +170,10 @@ def test_the_pdf_rebuilds_from_the_saved_results_alone(smoke, command, tmp_path)
     assert first.count("Verdict.") == len(CLAIMS)
     assert "Not run for this report" not in first
     assert "??" not in first
+    main = first[: first.index("\fAppendix")]
+    assert main.count("\f") < 10
+    assert len(re.findall(r"^Figure \d:", main, re.M)) == 6
+    assert not re.search(r"replicate\.|replicates\.|thus sharper", main)  # two seeds decide nothing
     assert "(U+" not in first
 
 
