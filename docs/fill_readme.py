@@ -1,42 +1,39 @@
-"""Rewrite the README's main table and verdicts from `paper/laptop/`: `make readme`."""
+"""Rewrite the README's three sentences of findings from `paper/laptop/`: `make readme`."""
 
 import re
+import textwrap
 from pathlib import Path
 
-import pandas as pd
-
-from flatsharp.report import RELIABILITY, SHARPNESS, describe, label, summarise
-from flatsharp.report.saved import saved_cells, saved_runs
-from flatsharp.report.text import read_csv
+from flatsharp.report.prose import fill
+from flatsharp.report.saved import saved_values
 
 PROJECT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?<=<!-- make readme -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
-
-def markdown(frame: pd.DataFrame) -> str:
-    rows = [list(map(label, frame.columns)), ["---"] * frame.shape[1], *frame.to_numpy()]
-    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
-
-
-def main_table(folder: Path) -> str:
-    runs = saved_runs(folder, "training")
-    runs = runs[(runs.dataset == runs.dataset[0]) & (runs.model == runs.model[0])]
-    marks = saved_cells(folder, without="findings").query("claim in ('C3', 'C4')")
-    table = summarise(runs, "condition", ["loss", *RELIABILITY, *SHARPNESS], marks)
-    return f"{describe(runs)}. {table.legend}\n\n{markdown(table.shown)}"
-
-
-def verdicts(folder: Path) -> str:
-    claims = read_csv(folder / "claims.csv")
-    decided = claims[claims.cells > 0]
-    text = markdown(decided[["id", "claim", "verdict", "for", "against", "cells"]])
-    if len(waiting := claims.id[claims.cells == 0]):
-        text += f"\nNot run: {', '.join(waiting)}.\n"
-    return text
+SENTENCES = r"""
+\say[sharper_mostly]{**Regularised runs are sharper**, as the paper says}
+\say[sharper_mostly=false]{Regularising changes sharpness}
+(\val{sharper} in relative flatness),
+\say[loss_explains_most]{but **sharpness follows the training loss**, which}
+\say[loss_explains_most=false]{and the training loss}
+explains \val{loss_explains} of the variance of the paper's three measures
+(in logarithms, over \val{loss_runs} runs).
+\say[sam_falls_short,sam_gain=absent|reversed|undecided]{**We do not find
+SAM's gain in accuracy** at our small scale:}
+SAM changes accuracy by \val{sam_gain}, where the paper's means and errors give
+\val{published_sam_gain}, and
+augmentation changes it by \val{augment_gain}.
+\say[minima_task=none]{Our comparison of minima at equal loss is not finished; levelling the loss
+leaves an effect on sharpness of \val{early} by stopping early, and of \val{scaled} by scaling the
+logits.}
+\say{Among minima of equal loss the claimed rise in sharpness \found{minima_sharper}; and when we
+penalise sharpness in training, the claimed gain in accuracy \found{push_gain}.}
+"""
 
 
 def filled(readme: str, folder: Path) -> str:
-    return BLOCK.sub(lambda _: f"{main_table(folder)}\n{verdicts(folder)}", readme)
+    text = " ".join(fill(SENTENCES, saved_values(folder), escape=str).split())
+    return BLOCK.sub(lambda _: textwrap.fill(text, 105) + "\n", readme)
 
 
 if __name__ == "__main__":
