@@ -302,11 +302,11 @@ for experiment, numbers in published.groupby("experiment", sort=False):
         head = dict(
             zip(keys, (value_label(name).rpartition("=")[2] for name in names), strict=False)
         )
-        theirs = {
+        quoted = {
             m: mean_and_error(row.published, row.published_sem) for m, row in group.iterrows()
         }
         own = {m: mean_and_error(row.ours, row.ours_sem) for m, row in group.iterrows()}
-        lines.append(head | {"source": "paper"} | theirs)
+        lines.append(head | {"source": "paper"} | quoted)
         lines.append(dict.fromkeys(keys, "") | {"source": f"ours ({group.seeds.max()})"} | own)
     shown = (
         pd.DataFrame(lines)

@@ -78,5 +78,6 @@ def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, mo
     assert "install latexmk" in capsys.readouterr().out
     assert len(read_csv(out / "claims.csv")) == 16
     summary = (out / "text" / "summary.tex").read_text()
-    assert all(part in summary for part in ("Not run: C1, C2, C5", "no longer has: training."))
+    assert "no result for C1, C2, C5" in summary
+    assert "no longer has: training." in summary
     assert not (out / "paper.pdf").exists()
