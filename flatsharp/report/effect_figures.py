@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from flatsharp.report.figures import SERIES_MARKERS, legend, panels
+from flatsharp.report.figures import SERIES_MARKERS, legend, level_ticks, panels
 from flatsharp.report.names import label, unit_of
 from flatsharp.report.sentences import points_in
 from flatsharp.report.statistics import PAIRS_FOR_AN_INTERVAL
@@ -61,9 +61,7 @@ def plot_changes(series: Mapping[str, pd.DataFrame], x: str, measures: Sequence[
             colour, marker = COLOURS[index % 7], SERIES_MARKERS[index % 7]
             axes.plot(dots, ".", color=colour, alpha=0.35)
             axes.plot(line, color=colour, marker=marker, markersize=3.5, label=name)
-        ticks = [f"{level:g}" for level in levels]
-        crowded = len(ticks) * max(map(len, ticks)) > 25
-        axes.set_xticks(range(len(levels)), ticks, rotation=45 if crowded else 0)
+        level_ticks(axes, [f"{level:g}" for level in levels])
         axes.axhline(int(ratio), color="0.4", linewidth=0.6, zorder=0)
         axes.set(xlabel=label(x), ylabel=effect_label(measure))
         if ratio:

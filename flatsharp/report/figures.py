@@ -60,6 +60,12 @@ def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> Non
         axis.set_minor_formatter(NullFormatter())
 
 
+def level_ticks(axes: Axes, ticks: Sequence[str]) -> None:
+    """Name the places 0, 1, … of the x axis, aslant where the names would run together."""
+    crowded = len(ticks) * max(map(len, ticks), default=0) > 25  # the longest sets the spacing
+    axes.set_xticks(range(len(ticks)), ticks, rotation=45 if crowded else 0)
+
+
 def legend(figure: Figure) -> None:
     """One legend above the panels."""
     entries: dict[str, Any] = {}
@@ -91,9 +97,7 @@ def plot_against(
             medians = group[measure].groupby(place).median()
             axes.plot(place, group[measure], ".", color=colour, alpha=0.35)
             axes.plot(medians, color=colour, marker=marker, markersize=3, label=label(name))
-        ticks = [f"{level:g}" if numeric else level for level in levels]
-        crowded = len(ticks) * max(map(len, ticks), default=0) > 25  # the longest sets the spacing
-        axes.set_xticks(range(len(levels)), ticks, rotation=45 if crowded else 0)
+        level_ticks(axes, [f"{level:g}" if numeric else level for level in levels])
         axes.set_xlabel(label(x))
         measure_axis(axes, "y", measure, runs[measure])
     legend(figure)
