@@ -55,7 +55,10 @@ def by_finding(rows: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
     present = [finding for finding in FINDINGS if finding in set(rows.finding)]
     for finding in present:
         mine = (rows.finding == finding).to_numpy()
-        options = [listed(names[mine]), f"all but {listed(names[~mine])}"][: len(present)]
+        options = [listed(names[mine])]
+        # "All but SAM" would seem to leave out "Augment + SAM" as well.
+        if len(present) > 1 and not any(a in b for a in names[~mine] for b in names[mine]):
+            options.append(f"all but {listed(names[~mine])}")
         if len(present) == 1:
             count = "both cells" if len(rows) == 2 else f"all {len(rows)} cells"
         elif finding == present[-1]:

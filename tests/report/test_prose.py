@@ -123,6 +123,15 @@ def test_findings_in_words():
     assert shown.cells[0] == "2 of 3 lean as claimed"
 
 
+@pytest.mark.parametrize(
+    ("odd", "others"), [("sam", "4 of 5 cells"), ("augment_sam", "all but Augment + SAM")]
+)
+def test_all_but_a_condition_is_never_said_of_others_that_contain_it(odd, others):
+    names = ["sam", "augment", "augment_sam", "weight_decay", "weight_decay_sam"]
+    rows = gains(**dict.fromkeys(names, 0.1) | {odd: 0.0})
+    assert tally(rows).startswith(f"holds for {others}, at +10.0 points; ")
+
+
 @needs_latex
 def test_a_planted_reversal_changes_the_prose(tmp_path):
     said = {
