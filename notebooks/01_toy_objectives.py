@@ -189,8 +189,9 @@ for standardised, arm in {False: "raw", True: "standardised"}.items():
     figure = plot_against(history, "epochs", ["loss", *MEASURES], series="objective")
     ends = budget.groupby("objective").fisher_rao.median()
     caption = (
-        f"The fits to {arm} targets end with Fisher-Rao norms from {number(ends.min())} to "
-        f"{number(ends.max())}. A dot for each run during training, and lines through medians."
+        f"Fitted to {arm} targets, the objectives end with median Fisher-Rao norms from "
+        f"{number(ends.min())} to {number(ends.max())}. A dot for each run during training, and "
+        "lines through medians."
     )
     paper.figure(f"toy_training_{arm}", figure, caption)
 
