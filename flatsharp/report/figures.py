@@ -53,7 +53,8 @@ def measure_axis(axes: Axes, which: str, measure: str, values: pd.Series) -> Non
         axes.set(**{f"{which}scale": "log"})
         axis = getattr(axes, f"{which}axis")
         if values.max() < 300 * values.min():  # too narrow for ticks at the decades alone
-            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            subs = (1, 2, 5) if values.max() < 30 * values.min() else (1, 3)
+            axis.set_major_locator(LogLocator(subs=subs))
             axis.set_major_formatter("{x:g}")
         else:
             axis.set_major_locator(LogLocator(numticks=6))

@@ -17,7 +17,8 @@ FINDINGS = {
     "undecided": "is undecided",
     "descriptive": "is not tested",
 }
-LONGEST_LIST = 28  # characters; more cells than fit are counted, not named
+# Characters of a list of cells, in a table and in prose. More cells than fit are counted instead.
+LONGEST_LIST, LONGEST_IN_PROSE = 28, 42
 
 
 def listed(words: Iterable[str]) -> str:
@@ -48,7 +49,9 @@ def span(rows: pd.DataFrame) -> str:
     return " to ".join(ends) + _unit(rows.iloc[0])
 
 
-def by_finding(rows: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+def by_finding(
+    rows: pd.DataFrame, longest: int = LONGEST_LIST
+) -> Iterator[tuple[str, str, pd.DataFrame]]:
     """Each finding among the rows that have an effect: its name, its cells in words, its rows."""
     rows = rows.dropna(subset="effect")
     names = _names(rows)
@@ -65,7 +68,7 @@ def by_finding(rows: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
             count = f"the other {mine.sum()}"
         else:
             count = f"{mine.sum()} of {len(rows)} cells"
-        fitting = [words for words in options if len(words) <= LONGEST_LIST or mine.sum() == 1]
+        fitting = [words for words in options if len(words) <= longest or mine.sum() == 1]
         yield finding, [*fitting, count][0], rows[mine]
 
 
@@ -73,7 +76,7 @@ def tally(rows: pd.DataFrame) -> str:
     """What follows "The effect": `holds for SAM and Augment, at ×14.4 to ×115; is …`."""
     alone = len(rows.dropna(subset="effect")) == 1
     clauses = []
-    for finding, cells, own in by_finding(rows):
+    for finding, cells, own in by_finding(rows, LONGEST_IN_PROSE):
         where = f" for {cells}" * (not alone)
         untested = f"comes to {span(own)}{where}, with no test"
         tested = f"{FINDINGS[finding]}{where}, at {span(own)}"

@@ -111,7 +111,8 @@ def test_findings_in_words():
     )
     assert tally(rows) == (
         "holds for Augment and Augment + SAM, at +10.0 to +12.0 points; "
-        "it is too small to matter for the other 3, at −0.1 to +0.2 points"
+        "it is too small to matter for SAM, Weight decay and Weight decay + SAM, "
+        "at −0.1 to +0.2 points"
     )
     assert tally(gains(sam=-0.05)) == "is reversed, at −5.0 points (−5.5 to −4.5)"
     assert tally(gains(3, sam=0.05)) == "comes to +5.0 points, with no test"
@@ -121,6 +122,7 @@ def test_findings_in_words():
     shown = findings_table(pd.concat([rows, gains(3, "C4", a=0.1, b=-0.1, c=0.3)])).shown
     assert list(shown.id) == ["C4", "C19", ""]
     assert shown.cells[0] == "2 of 3 lean as claimed"
+    assert shown.cells[2] == "the other 3"
 
 
 @pytest.mark.parametrize(
@@ -130,6 +132,12 @@ def test_all_but_a_condition_is_never_said_of_others_that_contain_it(odd, others
     names = ["sam", "augment", "augment_sam", "weight_decay", "weight_decay_sam"]
     rows = gains(**dict.fromkeys(names, 0.1) | {odd: 0.0})
     assert tally(rows).startswith(f"holds for {others}, at +10.0 points; ")
+
+
+def test_prose_names_cells_that_a_table_only_counts():
+    rows = gains(sam=0.0, augment=0.1, weight_decay=-0.1, weight_decay_sam=-0.1)
+    assert "is reversed for Weight decay and Weight decay + SAM, at" in tally(rows)
+    assert "2 of 4 cells" in list(findings_table(rows).shown.cells)
 
 
 @needs_latex
