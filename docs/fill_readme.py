@@ -26,8 +26,10 @@ augmentation changes it by \val{augment_gain}.
 \say[minima_task=none]{Our comparison of minima at equal loss is not finished; levelling the loss
 leaves an effect on sharpness of \val{early} by stopping early, and of \val{scaled} by scaling the
 logits.}
-\say{Among minima of equal loss the claimed rise in sharpness \found{minima_sharper}; and when we
-penalise sharpness in training, the claimed gain in accuracy \found{push_gain}.}
+\say{**Among minima of equal loss**, regularising changes relative flatness by
+\val{minima_sharper}\say{ (a clear rise with \val{still_sharper})} and the Hessian's trace by
+\val{minima_trace}, while a penalty that changes relative flatness by \val{push_flatness} changes
+accuracy by \val{push_gain}.}
 """
 
 

@@ -351,7 +351,7 @@ effects_table("minima_push", pushed, "Each push against its control.")
 lowered = pushed[pushed.measure.isin(SHARP[1:])].groupby("condition").effect
 counts = lowered.agg(lambda ratios: (ratios <= 1 / 1.5).all())
 
-figure, all_axes = panels(2, height=2.2, sharey=True)
+figure, all_axes = panels(2, height=2.2, sharex=True, sharey=True)
 for axes, measure in zip(all_axes, SHARP[1:], strict=True):
     for both in pushes:
         for side in both:
@@ -361,7 +361,7 @@ for axes, measure in zip(all_axes, SHARP[1:], strict=True):
         for seed in head.index.intersection(tail.index):
             style = {"arrowstyle": "->", "color": "0.6", "linewidth": 0.6}
             axes.annotate("", tuple(head.loc[seed]), tuple(tail.loc[seed]), arrowprops=style)
-    measure_axis(axes, "x", measure, of("conditions", "push")[measure])
+    measure_axis(axes, "x", measure, of("conditions", "push")[SHARP[1:]].melt().value)
 all_axes[0].set_ylabel(label("test_accuracy"))
 legend(figure)
 flatter, gain = (span(pushed[pushed.measure == m]) for m in ("relative_flatness", "test_accuracy"))
@@ -457,16 +457,26 @@ for claim, rows in findings.groupby("claim", sort=False):
     )
     paper.text(f"finding_{claim}", told(rows) + note)
 
+# %% [markdown]
+# Relative flatness decides C17. The other measures need not agree with it, so the same comparison
+# follows for them, on the first task. These are not among the claims fixed before the runs.
+
+# %%
+OTHERS = ["relative_flatness_centred", "fisher_rao", "sam_sharpness", "hessian_trace"]
+beside = {measure: judge("", against_controls(six, measure)) for measure in OTHERS}
+caption = f"Each condition against its control, in other measures of sharpness. {describe(six)}."
+effects_table("minima_other_measures", pd.concat(beside.values()), caption)
+
 
 # %%
 def cells(claim: str, pair: tuple[str, str] = study.profile.main) -> pd.DataFrame:
     return findings[(findings[["claim", "dataset", "model"]] == [claim, *pair]).all(axis=1)]
 
 
-def sharper_and(claim: str, *states: str) -> str:
-    """The conditions that are sharper on the main task, and have such a finding for a claim."""
+def sharper_and(rows: pd.DataFrame, *states: str) -> str:
+    """The conditions that are sharper on the main task, and have such a finding in these rows."""
     sharper = cells("C17").query("finding == 'holds'").condition
-    other = cells(claim)[cells(claim).finding.isin(states)].condition
+    other = rows[rows.finding.isin(states)].condition
     return listed(sharper[sharper.isin(other)].map(label))
 
 
@@ -475,20 +485,23 @@ def after_long(measure: str) -> pd.DataFrame:
 
 
 second = next((pair for pair in tasks if pair != study.profile.main), ("", ""))
-centred = judge("", against_controls(six, "relative_flatness_centred"))
 paper.value("minima_task", describe(six))
 paper.value("minima_data", value_label(study.profile.main[0]))
 paper.value("minima_fitted", f"{100 * settings.fitted:g}%")
 paper.value("minima_rung", f"{RUNGS[-1]:g}")
 paper.value("minima_reached", f"{at_minimum.sum()} of {len(last)}")
 paper.value("minima_sharper", cells("C17"))
-paper.value("minima_centred", centred)
+paper.value("minima_centred", beside["relative_flatness_centred"])
+paper.value("minima_fisher_rao", beside["fisher_rao"])
+paper.value("minima_sam_sharpness", beside["sam_sharpness"])
+paper.value("minima_trace", beside["hessian_trace"])
+paper.value("sharper_yet_flatter", sharper_and(beside["hessian_trace"], "reversed"))
 paper.value("minima_gain", cells("C18"))
-paper.value("still_sharper", sharper_and("C17", "holds"))
-paper.value("sharper_and_better", sharper_and("C18", "holds"))
-paper.value("sharper_not_better", sharper_and("C18", "absent", "reversed"))
-paper.value("sharper_and_complex", sharper_and("C16", "holds"))
-paper.value("sharper_not_complex", sharper_and("C16", "absent", "reversed"))
+paper.value("still_sharper", sharper_and(cells("C17"), "holds"))
+paper.value("sharper_and_better", sharper_and(cells("C18"), "holds"))
+paper.value("sharper_not_better", sharper_and(cells("C18"), "absent", "reversed"))
+paper.value("sharper_and_complex", sharper_and(cells("C16"), "holds"))
+paper.value("sharper_not_complex", sharper_and(cells("C16"), "absent", "reversed"))
 paper.value("second_task", describe(tasks[second]) if second in tasks else None)
 paper.value("second_data", value_label(second[0]))
 paper.value("second_is_names", second[0] == "names")
@@ -504,6 +517,7 @@ paper.value("nearby", cells("C14"))
 paper.value("attacked", cells("C15"))
 paper.value("crossings", cells("C16"))
 paper.value("push_gain", cells("C19"))
+paper.value("push_helps_some", 0 < cells("C19").finding.eq("holds").sum() < len(cells("C19")))
 paper.value("push_weak", weak)
 paper.value("push_flatness", pushed[pushed.measure == "relative_flatness"])
 paper.value("push_centred", pushed[pushed.measure == "relative_flatness_centred"])
