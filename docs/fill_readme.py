@@ -18,9 +18,10 @@ SENTENCES = r"""
 \say[loss_explains_most=false]{and the training loss}
 explains \val{loss_explains} of the variance of the paper's three measures
 (in logarithms, over \val{loss_runs} runs).
-\say[sam_falls_short,sam_gain=absent|reversed|undecided]{**We do not find
-SAM's gain in accuracy** at our small scale:}
-SAM changes accuracy by \val{sam_gain}, where the paper's means and errors give
+\say[sam_falls_short,sam_gain=absent|reversed|undecided]{**SAM's gain in accuracy falls short of
+the paper's** at our small scale:}
+SAM changes accuracy by \val{sam_gain}\say{ in our main setting and by \val{minima_sam_gain} among
+minima of equal loss}, where the paper's means and errors give
 \val{published_sam_gain}, and
 augmentation changes it by \val{augment_gain}.
 \say[minima_task=none]{Our comparison of minima at equal loss is not finished; levelling the loss
