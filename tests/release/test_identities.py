@@ -27,5 +27,5 @@ def test_the_laptop_records(laptop_records, real_data, capsys, monkeypatch):
     monkeypatch.setenv("FLATSHARP_STORE", "")
     monkeypatch.setenv("FLATSHARP_DATA", str(real_data))
     untrained, unmeasured = lacking("laptop", laptop_records, capsys)
-    assert untrained <= {"minima"}
+    assert not untrained
     assert unmeasured == 0
