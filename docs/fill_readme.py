@@ -23,7 +23,7 @@ the paper's** at our small scale:}
 SAM changes accuracy by \val{sam_gain}\say{ in our main setting and by \val{minima_sam_gain} among
 minima of equal loss}, where the paper's means and errors give
 \val{published_sam_gain}, and
-augmentation changes it by \val{augment_gain}.
+augmentation changes it by \val{augment_gain} in the main setting.
 \say[minima_task=none]{Our comparison of minima at equal loss is not finished; levelling the loss
 leaves an effect on sharpness of \val{early} by stopping early, and of \val{scaled} by scaling the
 logits.}
