@@ -117,7 +117,7 @@ def evaluate(
     """Each probe's result, as it is ready. Probes of one view share their passes."""
     plain = Subject(spec, model, View())
     for view in dict.fromkeys(probe.view for probe in probes):
-        subject = Subject(spec, model, view, plain)
+        subject = plain if view == plain.view else Subject(spec, model, view, plain)
         mine = [probe for probe in probes if probe.view == view]
         # A redrawn value must not depend on which other measures were still missing.
         passing = [p for p in mine if p.part.takes == "pass" and view.augmentation != "redrawn"]

@@ -127,18 +127,30 @@ def perform(
     with ExitStack() as claims:
         for each in jobs:
             claims.enter_context(entries[each.spec].claimed(wait, notify))
-        if untrained := {j.spec: entries[j.spec] for j in jobs if entries[j.spec].record() is None}:
-            _train(untrained, device, checkpoint_seconds, on_progress)
-        remaining = [lacking for each in jobs if (lacking := each.missing(store))]
-        done, total = 0, sum(len(each.probes) for each in remaining)
+        waiting = {each.spec: each for each in jobs}
+        trained, done = 0.0, 0
+        total = sum(len(lacking.probes) for each in jobs if (lacking := each.missing(store)))
 
-        def measured(share: float) -> None:
-            on_progress(1, (done + share) / total)
+        def on_trained(share: float) -> None:
+            nonlocal trained
+            on_progress(trained := share, done / max(total, 1))
 
-        for each in remaining:
-            for _ in _measure(each, entries[each.spec], device, checkpoint_seconds, measured):
-                done += 1
-                measured(0)
+        def on_measured(share: float) -> None:
+            on_progress(trained, (done + share) / total)
+
+        def measure(spec: RunSpec) -> None:
+            nonlocal done
+            if lacking := waiting[spec].missing(store):
+                for _ in _measure(lacking, entries[spec], device, checkpoint_seconds, on_measured):
+                    done += 1
+                    on_measured(0)
+
+        untrained = {spec: entries[spec] for spec in waiting if entries[spec].record() is None}
+        for spec in waiting:
+            if spec not in untrained:
+                measure(spec)
+        if untrained:
+            _train(untrained, device, checkpoint_seconds, on_trained, measure)
 
 
 def _measure(
@@ -174,8 +186,10 @@ def _train(
     entries: dict[RunSpec, Entry],
     device: torch.device,
     checkpoint_seconds: float,
-    on_progress: Callable[[float, float], None],
+    on_share: Callable[[float], None],
+    measure: Callable[[RunSpec], None],
 ) -> None:
+    """Train one ladder. Each rung is stored and measured as soon as it is reached."""
     *milestones, last = entries
     resume = entries[last].checkpoint()
     saved = time.monotonic()
@@ -187,9 +201,11 @@ def _train(
             seconds = torch.tensor(time.monotonic() - start)
             entries[last].save_checkpoint(trainer.state() | {"seconds": seconds})
             saved = time.monotonic()
-        on_progress(trainer.step / trainer.steps, 0)
+        on_share(trainer.step / trainer.steps)
 
     def keep(spec: RunSpec, trained: Trained) -> None:
+        nonlocal start
+        seconds = time.monotonic() - start
         record = {
             "spec": spec.to_json(),
             "outcome": trained.outcome,
@@ -199,10 +215,12 @@ def _train(
                 for row in trained.curve
             ],
             "resumed_at_step": int(resume["step"]) if resume else None,
-            "seconds": time.monotonic() - start,
+            "seconds": seconds,
             "provenance": provenance(device),
         }
         entries[spec].save_run(trained.weights, record)
+        measure(spec)
+        start = time.monotonic() - seconds  # measuring is no part of the training's time
 
     on_the_way = {spec.stop_at_loss or 0: partial(keep, spec) for spec in milestones}
     keep(last, train(last, device, resume, between_steps, on_the_way))

@@ -16,7 +16,7 @@ from flatsharp._compute.jobs import Job
 from flatsharp._compute.progress import Progress
 from flatsharp._compute.store import Store
 from flatsharp._compute.trial import fetch_weights
-from flatsharp._compute.worker import ENVIRONMENT
+from flatsharp._compute.worker import ENVIRONMENT, threads
 from flatsharp.training import RunSpec
 
 MAX_DEATHS = 3
@@ -48,7 +48,8 @@ class LocalExecutor:
         self._queue = deque(_Ticket(job, job.to_json()) for job in jobs)
         self._pending = {spec for job in jobs for spec in job.specs}
         self._gpus = gpus() if jobs else []
-        self._workers = min(workers or len(self._gpus) or usable_cores(), len(jobs))
+        usual = len(self._gpus) or max(1, usable_cores() // threads())
+        self._workers = min(workers or usual, len(jobs))
         fetch_weights(jobs, store)
         device = f"computing on {in_words(self._gpus[: self._workers])}, {self._workers} worker(s)"
         self._progress = Progress(jobs, store, device)

@@ -34,11 +34,16 @@ ENVIRONMENT = {
 }
 
 
+def threads() -> int:
+    """A worker's threads. More than one suits a lone, large run, and changes its last digits."""
+    return int(os.environ.get("FLATSHARP_THREADS", 1))
+
+
 def configure_torch() -> None:
     """Make this process compute reproducibly, and float32 mean float32."""
     import torch
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads())
     if torch.cuda.is_available():
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         torch.use_deterministic_algorithms(True, warn_only=True)

@@ -16,6 +16,7 @@ from flatsharp.measures import (  # noqa: F401
     norms,
     perturbation,
     relative_flatness,
+    uncertainty,
 )
 from flatsharp.measures._objective.borrowing import unwrapped
 from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError

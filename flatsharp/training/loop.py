@@ -52,7 +52,8 @@ def _stops(
         trainer.target = targets[0] if stops else math.nan
         if trainer.step:
             between_steps(trainer)
-        start = trainer.state() if stops and len(trainer.sizes) > 1 else None
+        closer_checks = stops and min(len(trainer.sizes), trainer.spec.loss_checks) > 1
+        start = trainer.state() if closer_checks else None
         for batch in trainer.batches():
             loss = trainer.advance(*batch)
             if not stops and trainer.step % len(trainer.sizes):

@@ -1,0 +1,31 @@
+"""How unsure a classifier is: the factor that its sharpness shares with its loss."""
+
+from torch import Tensor, nn
+
+from flatsharp import register
+from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.output_layer import LayerCall
+from flatsharp.measures.loss import OnePass
+
+
+@register.measure("uncertainty", takes="pass", needs="classes")
+class Uncertainty(OnePass):
+    """The mean of 1 − Σ_c p_c², which is the trace of cross-entropy's Hessian in the logits.
+
+    Near a fit it is about twice the loss. `relative_flatness` is this times a weighted mean of
+    (feature norm × classifier norm)², so it tells how much of a sharpness is confidence.
+    """
+
+    def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
+        super().__init__(objective, named)
+        if objective.loss.name != "cross_entropy":
+            raise NotApplicableError("it is a measure of classifiers under cross-entropy")
+
+    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
+        # In terms of the classes but the top one, so that no digits cancel near a fit.
+        logits = outputs.detach()
+        others = logits.softmax(1).scatter(1, logits.argmax(1, keepdim=True), 0.0)
+        rest = others.sum(1)
+        each = rest * (2 - rest) - others.square().sum(1)
+        self._sum = self._sum + (each * shares.to(each)).sum()
