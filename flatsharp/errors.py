@@ -24,16 +24,6 @@ _SYNONYMS = {
 }
 
 
-def ambiguous(number: str) -> str:
-    """Ask what the point or comma in a number means."""
-    if "," not in number:
-        return f"is {number} written with a thousands point? Write a whole number without a point"
-    return (
-        f"is {number} written with a decimal comma or a thousands comma? Write a number as 0.05 "
-        "or 10000, and a list as [0, 5]"
-    )
-
-
 def spelt_out(given: object, choices: Iterable[str]) -> list[str]:
     """The choices that `given` is, or is a usual name for, such as `lr`, `lrs` and `WD`."""
 

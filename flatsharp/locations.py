@@ -7,10 +7,10 @@ import yaml
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, params/ and paper/ inside the package; a clone has them beside it.
 SHIPPED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
-SHIPPED_PLUGINS = [SHIPPED / "params/_sections.py", SHIPPED / "notebooks/parts/decision_map.py"]
+SHIPPED_PLUGINS = [SHIPPED / "notebooks/parts/decision_map.py"]
 WORDS = yaml.safe_load((SHIPPED / "paper/words.yaml").read_bytes())
-_conditions = yaml.safe_load((SHIPPED / "params/_conditions.yaml").read_bytes())
-CONDITIONS, STANDARD_CONDITIONS = _conditions["conditions"], tuple(_conditions["standard"])
+BASE = yaml.safe_load((SHIPPED / "params/base.yaml").read_bytes())
+CONDITIONS = BASE["conditions"]
 
 
 def working_folder() -> Path:

@@ -1,4 +1,4 @@
-"""The tables of data sets, models, optimisers, criteria, measures and sections.
+"""The tables of data sets, models, optimisers, criteria and measures.
 
 Each table is a decorator, and a mapping from names to parts. docs/extending.md has examples.
 """
@@ -52,10 +52,6 @@ class Part:
     unit: Literal["ratio", "difference", None] = "ratio"  # of a comparison; None for only a detail
     random: bool = False
     added: tuple[str, ...] = ()  # options that are no part of a stored key while at their default
-    last: bool = False  # a section that reads the others' results
-    each_pair: bool = False  # a section that runs once for each data set and model
-    optional: bool = False  # a section that runs only for profiles that have its key
-    reads: tuple[str, ...] = ()  # other sections whose settings this one uses
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -106,10 +102,10 @@ class Part:
         return value
 
 
-class Table(Mapping[str, Part]):
+class Registry(Mapping[str, Part]):
     """The parts of one kind. Those of the module `built_in` are declared on first use."""
 
-    def __init__(self, kind: str, traits: str, built_in: str = __name__) -> None:
+    def __init__(self, kind: str, traits: str, built_in: str) -> None:
         self.kind, self._built_in = kind, built_in
         self._traits = ["label", "version", *traits.split()]
         self.parts: dict[str, Part] = {}
@@ -158,10 +154,9 @@ class Table(Mapping[str, Part]):
         return self[one_of(self.kind, name, self)]
 
 
-dataset = Table("data set", "augmentation imagenet_statistics", "flatsharp.training.tasks")
-model = Table("model", "width normalise", "flatsharp.models")
-optimiser = Table("optimiser", "", "flatsharp.training.optimisers")
-criterion = Table("criterion", "cost", "flatsharp.training.criteria")
-measure = Table("measure", "cost takes needs split unit random added", "flatsharp.measures")
-section = Table("section", "last each_pair optional reads")
-TABLES = (dataset, model, optimiser, criterion, measure, section)
+dataset = Registry("data set", "augmentation imagenet_statistics", "flatsharp.training.tasks")
+model = Registry("model", "width normalise", "flatsharp.models")
+optimiser = Registry("optimiser", "", "flatsharp.training.optimisers")
+criterion = Registry("criterion", "cost", "flatsharp.training.criteria")
+measure = Registry("measure", "cost takes needs split unit random added", "flatsharp.measures")
+TABLES = (dataset, model, optimiser, criterion, measure)

@@ -10,6 +10,7 @@ caveat: >-
   the ViT on CIFAR-100, say little about generalisation. The CIFAR-100 subsets hold one image under
   two labels, so the best possible fit gets one wrong.
 
+shipped: true
 seeds: 0-1
 training:
   epochs: 30
@@ -91,3 +92,20 @@ minima:
     sam_sharpness: {draws: 32}
     hessian_trace: {draws: 16}
     adaptive_sharpness: {draws: 32}
+
+# The paper's own network on all of CIFAR-10: shown, and too large to train here.
+full_scale:
+  train: false
+  datasets:
+    cifar10:
+      require_full: true
+      models:
+        resnet18:
+          width: 64
+          epochs: 100
+          batch_size: 256
+          learning_rate: 0.001
+          momentum: 0.9
+          rho: 0.05
+          sam_batch_norm: both_passes
+          precision: bfloat16

@@ -66,6 +66,21 @@ minima:  # ours, not the paper's
   learning_rates: [0.001, 0.003, 0.01]
   batch_sizes: [128, 256, 512]
   widths: [32, 64]
+full_scale:
+  conditions: [baseline, sam, augment, augment_sam]
+  datasets:
+    cifar10:
+      require_full: true
+      models:
+        resnet18:
+          width: 64
+          epochs: 100
+          batch_size: 256
+          learning_rate: 0.001
+          momentum: 0.9
+          rho: 0.05
+          sam_batch_norm: both_passes
+          precision: float32
 
 slurm:
   gpus: 1

@@ -72,3 +72,9 @@ minima:
     corruption_accuracy: {examples: 100}
     adversarial_accuracy: {examples: 100, steps: 5}
     boundary_crossings: {pairs: 64, points: 32}
+
+full_scale:
+  datasets:
+    digits:
+      models:
+        resnet18: {width: 8, epochs: 30, batch_size: 100, learning_rate: 0.03, sam_batch_norm: both_passes}

@@ -56,7 +56,7 @@ conventions:
 
 minima:
   seeds: 0-1
-  datasets:
+  datasets: &tiny
     digits:
       train_per_class: 2
       test_per_class: 2
@@ -79,3 +79,7 @@ minima:
     corruption_accuracy: {examples: 10}
     adversarial_accuracy: {steps: 1}
     boundary_crossings: {pairs: 8, points: 8}
+
+full_scale:
+  datasets: *tiny
+  rungs: [2, 1.5]

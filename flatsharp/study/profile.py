@@ -1,81 +1,61 @@
 """What a profile may say. `profile_files.py` reads one; docs/profiles.md describes each key."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from flatsharp import register
 from flatsharp.data import MAX_IMAGE_SIZE
-from flatsharp.errors import one_of
-from flatsharp.locations import CONDITIONS, STANDARD_CONDITIONS
+from flatsharp.errors import one_of, unknown
+from flatsharp.locations import BASE
 from flatsharp.models.pretrained import NETWORKS
-from flatsharp.study.schema import (
-    BatchSize,
-    Count,
-    Criterion,
-    Experiment,
-    KeyedError,
-    Measure,
-    Model,
-    NotNegative,
-    Optimiser,
-    Positive,
-    Section,
-    Seeds,
-    Several,
-    Share,
-    Weights,
-    Width,
-    Word,
-    listed,
-    typed,
-)
+from flatsharp.study import schema
+from flatsharp.study.schema import AboveZero, AtLeastOne, Keys, NotNegative, Several, Whole, under
 from flatsharp.training import Registered
 from flatsharp.training.spec import fingerprint
 
+TRAINING, SLURM = BASE["training"], BASE["slurm"]
 
-class Shared(Section):
+
+class Shared(Keys):
     """The settings of a run that all conditions share, unless one sets its own."""
 
-    epochs: Count = 100
-    batch_size: BatchSize = 256
-    learning_rate: Positive = 0.001
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    schedule: Literal["constant", "cosine", "cosine_per_batch"] = "constant"
-    sam_batch_norm: Literal["first_pass", "both_passes"] = "first_pass"
-    precision: Literal["float32", "bfloat16"] = "float32"
-    compile: bool = False
-    optimiser: Optimiser = "sgd"
-    criterion: Criterion = "plain"
-    criterion_options: dict[str, Any] = {}
+    epochs: AtLeastOne = TRAINING["epochs"]
+    batch_size: Annotated[AtLeastOne, Field(ge=2)] = TRAINING["batch_size"]  # batch norm needs two
+    learning_rate: AboveZero = TRAINING["learning_rate"]
+    momentum: Annotated[float, Field(ge=0, lt=1)] = TRAINING["momentum"]
+    schedule: Literal["constant", "cosine", "cosine_per_batch"] = TRAINING["schedule"]
+    adaptive: bool = TRAINING["adaptive"]
+    sam_batch_norm: Literal["first_pass", "both_passes"] = TRAINING["sam_batch_norm"]
+    precision: Literal["float32", "bfloat16"] = TRAINING["precision"]
+    compile: bool = TRAINING["compile"]
+    optimiser: schema.Optimiser = TRAINING["optimiser"]
+    criterion: schema.Criterion = TRAINING["criterion"]
+    criterion_options: dict[str, Any] = TRAINING["criterion_options"]
 
 
-class Recipe(Shared, Experiment):
+class Recipe(Shared):
     """How a network is trained: under `training` for all, or under a model for that one."""
 
-    conditions: Several[str] = STANDARD_CONDITIONS
-    weight_decay: Positive = 5e-4  # these two apply only in conditions that `use` them
-    rho: Positive = 0.05
+    seeds: schema.Seeds | None = None  # None: the profile's
+    conditions: Several[str] = tuple(TRAINING["conditions"])
+    weight_decay: AboveZero = TRAINING["weight_decay"]
+    rho: AboveZero = TRAINING["rho"]
 
 
 class Changes(Shared):
+    """What a condition may `set`. Only the keys that it gives count."""
+
     augment: bool = False
     weight_decay: NotNegative = 0
     rho: NotNegative = 0
-    label_noise: Share = 0
-    width: Width = 64
+    label_noise: Annotated[float, Field(ge=0, le=1)] = 0
+    width: schema.Width = 64
 
 
-class Condition(Section):
+class Condition(Keys):
     label: str | None = None
     set: Changes = Changes()
     use: Several[Literal["weight_decay", "rho"]] = ()
@@ -90,26 +70,28 @@ class Condition(Section):
         if "criterion" in own:
             own.setdefault("criterion_options", {})
         changes = inherited | own
+        if not changes["adaptive"]:
+            del changes["adaptive"]
         part, given = register.criterion[changes["criterion"]], changes["criterion_options"]
-        options = {key: typed(value, part.defaults.get(key)) for key, value in given.items()}
+        options = {k: schema.typed(v, part.defaults.get(k)) for k, v in given.items()}
         part.settings(options)
         return changes | {"criterion_options": options}
 
 
 class Network(Recipe):
-    width: Width | None = None  # None: the model's own
-    pretrained: Weights = None
-    train_per_class: Count | None = None  # None: the data set's
+    width: schema.Width | None = None  # None: the model's own
+    pretrained: schema.Weights | None = None
+    train_per_class: AtLeastOne | None = None  # None: the data set's
 
 
-class Dataset(Section):
+class Dataset(Keys):
     folder: str | None = None
-    train_per_class: Count | None = None
-    test_per_class: Count | None = None
-    image_size: Annotated[int, Field(ge=8, le=MAX_IMAGE_SIZE)] | None = None
+    train_per_class: AtLeastOne | None = None
+    test_per_class: AtLeastOne | None = None
+    image_size: Annotated[Whole, Field(ge=8, le=MAX_IMAGE_SIZE)] | None = None
     require_full: bool = False
-    padding: Annotated[int, Field(ge=0, le=MAX_IMAGE_SIZE)] | None = None
-    models: Annotated[dict[Model, Network], Field(min_length=1)]
+    padding: Annotated[Whole, Field(le=MAX_IMAGE_SIZE)] | None = None
+    models: Annotated[dict[schema.Model, Network], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
@@ -122,12 +104,12 @@ class Dataset(Section):
         return self
 
 
-class MeasureSettings(Section):
+class MeasureSettings(Keys):
     """These two keys, and the measure's own options."""
 
     model_config = ConfigDict(extra="allow")
     skip: bool = False
-    examples: Count | None = None
+    examples: AtLeastOne | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -135,64 +117,73 @@ class MeasureSettings(Section):
 
 
 def _checked_measures(measures: dict[str, MeasureSettings]) -> dict[str, MeasureSettings]:
-    for name, settings in measures.items():
-        with _under(name):
+    """Each measure's options, typed and checked, over those of base.yaml."""
+    checked = {}
+    for name in BASE["measures"] | measures:
+        settings = measures.get(name, MeasureSettings())
+        options = dict(BASE["measures"].get(name, {}))
+        with under(name):
             part = register.measure.find(name)
-            valid, defaults = ["skip", "examples", *part.defaults], part.defaults
-            given = {
-                one_of("key", k, valid): v for k, v in settings.options.items() if v is not None
-            }
-            options = {k: part.checked(k, typed(v, defaults[k])) for k, v in given.items()}
-        measures[name] = MeasureSettings(skip=settings.skip, examples=settings.examples, **options)
-    return measures
+            for key, value in settings.options.items():
+                one_of("key", key, ["skip", "examples", *part.defaults])
+                if value is not None:
+                    options[key] = part.checked(key, schema.typed(value, part.defaults[key]))
+        checked[name] = MeasureSettings(skip=settings.skip, examples=settings.examples, **options)
+    return checked
 
 
 Measures = Annotated[dict[str, MeasureSettings], AfterValidator(_checked_measures)]
 
 
-class Slurm(Section):
-    partition: Word | None = None
-    account: Word | None = None
-    qos: Word | None = None
-    constraint: Word | None = None
-    gpus: Annotated[int, Field(ge=0, le=1)] = 0  # a run uses one device
-    cpus: Count = 1
-    memory_gb: Count | None = None
-    minutes: Count = 240
-    concurrency: Count = 64
-    pack_minutes: NotNegative = 60  # small runs share a task, without a GPU, up to this long
-    cpu_partition: Word | None = None  # for those tasks, where the others have a GPU
+class Slurm(Keys):
+    partition: schema.Word | None = None
+    account: schema.Word | None = None
+    qos: schema.Word | None = None
+    constraint: schema.Word | None = None
+    gpus: Annotated[int, Field(ge=0, le=1)] = SLURM["gpus"]  # a run uses one device
+    cpus: AtLeastOne = SLURM["cpus"]
+    memory_gb: AtLeastOne | None = None
+    minutes: AtLeastOne = SLURM["minutes"]
+    concurrency: AtLeastOne = SLURM["concurrency"]
+    pack_minutes: NotNegative = SLURM["pack_minutes"]
+    cpu_partition: schema.Word | None = None  # for packed tasks, where the others have a GPU
 
 
-class Profile(Section):
-    """`load_profile` adds a field for each section."""
+class Profile(Keys):
+    """The shared keys, and each section's settings as the attribute of its name."""
 
     name: str
-    description: str = ""
-    caveat: str = ""
-    plugins: tuple[str, ...] = ()
-    notebooks: tuple[str, ...] = ()
-    seeds: Seeds = (0,)
-    conditions: dict[str, Condition] = {k: Condition(**v) for k, v in CONDITIONS.items()}
-    training: Recipe = Recipe()
+    description: str
+    caveat: str
+    shipped: bool
+    plugins: tuple[str, ...]
+    notebooks: tuple[str, ...]
+    seeds: schema.Seeds
+    conditions: dict[str, Condition]
+    training: Recipe
     datasets: Annotated[dict[str, Dataset], Field(min_length=1)]
-    measures: Measures = {}
-    also_measure: Annotated[tuple[Measure, ...], BeforeValidator(listed)] = ()
-    checkpoint_seconds: NotNegative = 60
-    slurm: Slurm = Slurm()
+    measures: Measures
+    also_measure: schema.Distinct[schema.Measure]
+    checkpoint_seconds: NotNegative
+    slurm: Slurm
+    sections: dict[str, Any]  # each an Experiment
 
-    @field_validator("conditions", mode="before")
-    @classmethod
-    def _beside_the_shipped(cls, own: Any) -> Any:
-        if not isinstance(own, dict):
-            return own
-        changed = {k: CONDITIONS.get(k, {}) | v for k, v in own.items() if isinstance(v, dict)}
-        return CONDITIONS | own | changed
+    def __getattr__(self, name: str) -> Any:
+        sections = vars(self).get("sections", {})
+        if name not in sections:
+            raise AttributeError(unknown("section", name, sections))
+        return sections[name]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if "/" in self.name or not self.name.strip("."):
+            raise schema.KeyedError(f"{self.name!r} cannot name a folder", "name")
+        labelled: dict[str, str] = {}
         for name, condition in self.conditions.items():
-            with _under("conditions", name):
+            with under("conditions", name):
+                label = condition.label or name
+                if (first := labelled.setdefault(label.lower().replace("_", " "), name)) != name:
+                    raise ValueError(f"{first} has the label {label!r} too; give each its own")
                 one_of("control", condition.control, self.conditions)
                 condition.changes(self.training)
                 if name != "baseline" and not (condition.use or condition.set.model_fields_set):
@@ -201,17 +192,17 @@ class Profile(Section):
             data, recipe = self.datasets[dataset], self.network(dataset, model)
             own = "conditions" in data.models[model].model_fields_set
             keys = ("datasets", dataset, "models", model) if own else ("training",)
-            with _under(*keys, "conditions"):
+            with under(*keys, "conditions"):
                 for name in recipe.conditions:
                     condition = self.conditions[one_of("condition", name, self.conditions)]
                     condition.changes(recipe)
                     if condition.control not in ("baseline", *recipe.conditions):
                         raise ValueError(f"{name} is compared with {condition.control}; add that")
             if dataset in register.dataset and register.dataset[dataset].file:
-                for key in sorted(data.model_fields_set - {"models", *vars(Registered(dataset))}):
-                    raise KeyedError(
-                        "a plugin's data set has no such key", "datasets", dataset, key
-                    )
+                with under("datasets", dataset):
+                    valid = ["models", *vars(Registered(dataset))]
+                    for key in sorted(data.model_fields_set.difference(valid)):
+                        raise schema.KeyedError("a plugin's data set has no such key", key)
         return self
 
     @property
@@ -225,12 +216,16 @@ class Profile(Section):
         first, model = self.pairs[0]
         return first, "resnet18" if "resnet18" in self.datasets[first].models else model
 
-    def settings_of(self, notebook: str, seeds: tuple[int, ...] | None) -> str:
-        """A hash of the keys that can change a notebook's results."""
-        keys = {"seeds", "conditions", "training", "datasets", "measures", notebook}
-        keys |= set(part.reads if (part := register.section.get(notebook)) else ())
-        settings = self.model_dump(include=keys, exclude_defaults=True)
-        return fingerprint(settings | {"given seeds": seeds, "main": self.main})
+    def digest(self, section: str | None = None) -> str:
+        """A hash of the shared keys that can change results, or of one section's settings."""
+        shared = ("seeds", "conditions", "training", "datasets", "measures", "also_measure")
+        keys = {key: getattr(self, key) for key in shared}
+        if section is not None:
+            keys = vars(self.sections.get(section, schema.Experiment()))
+        dump = TypeAdapter(dict).dump_python(keys, mode="json", exclude_unset=True)
+        datasets = keys.get("datasets") if isinstance(keys.get("datasets"), dict) else {}
+        order = [(name, *data.models) for name, data in datasets.items()]  # decides the main pair
+        return fingerprint({"keys": _without_folders(dump), "order": order})
 
     def network(self, dataset: str, model: str) -> Network:
         """The model's own keys, over those of `training`."""
@@ -238,9 +233,45 @@ class Profile(Section):
         return Network(**self.training.model_dump() | own)
 
 
-@contextmanager
-def _under(*keys: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise KeyedError(str(error), *keys) from None
+SECTIONS = [key for key in BASE if key not in Profile.model_fields]
+_TYPES = {"seeds": schema.Seeds | None, "models": Several[schema.Model]}
+_TASKS = {"datasets": dict[str, Dataset], "measures": Measures}
+
+
+def checked_profile(keys: dict[str, Any], own_notebooks: list[str]) -> Profile:
+    """The profile of `keys`, which are all its files merged over base.yaml."""
+    shared = [key for key in Profile.model_fields if key != "sections"]
+    names = [name for name in dict.fromkeys(SECTIONS + own_notebooks) if name not in shared]
+    Profile.refuse_others(keys, shared + names)
+    with under():
+        profile = Profile(**{key: keys[key] for key in shared if key in keys}, sections={})
+    for name in names:
+        with under(name):
+            given = TypeAdapter(dict).validate_python(keys.get(name, {}))
+            if name in SECTIONS:
+                Keys.refuse_others(given, [*{"seeds": None} | BASE[name]])
+        profile.sections[name] = settings = schema.Experiment(seeds=None)
+        for key, value in given.items():
+            with under(name, key):
+                setattr(settings, key, _setting(name, key, value, profile))
+    return profile
+
+
+def _setting(section: str, key: str, value: Any, profile: Profile) -> Any:
+    """A section's setting, typed by its default or, in a user's own section, by its spelling."""
+    if key in _TASKS and isinstance(value, dict):
+        return TypeAdapter(_TASKS[key]).validate_python(value)
+    if section not in SECTIONS and key != "seeds":
+        several = isinstance(value, str) and re.fullmatch(r"[^\s,]+(, ?[^\s,]+)+", value)
+        return schema.typed(schema.listed(value) if several else value)
+    kind = _TYPES.get(key) or schema.type_of(BASE[section][key])
+    value = TypeAdapter(kind).validate_python(value)
+    for name in value if key in ("conditions", "push") else ():
+        one_of("condition", name, profile.conditions)
+    return value
+
+
+def _without_folders(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(item, key) for key, item in value.items()}
+    return Path(value).name if key in ("folder", "pretrained") and isinstance(value, str) else value

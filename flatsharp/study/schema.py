@@ -1,11 +1,10 @@
-"""The types that a profile's keys are made of, for the package and for a section's settings."""
+"""The types that a profile's keys are made of, and how their text is read."""
 
 import re
-import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -15,24 +14,15 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
-    ValidationInfo,
-    WrapValidator,
-    field_validator,
     model_validator,
 )
 
 from flatsharp import register
-from flatsharp.errors import ambiguous, spelt_out, unknown
-from flatsharp.study.seeds import parse_seeds
+from flatsharp.errors import spelt_out, unknown
+from flatsharp.study.seeds import COMMA_IN_NUMBER, ambiguous, parse_seeds
 
 T = TypeVar("T")
-_NO = ("no", "none", "false", "off")
-
-
-class Doubtful(list[Any]):
-    """A list such as `[0,5]`, in which a comma may also have been meant as a decimal one."""
-
-    where = number = ""
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def model_name(text: str) -> str:
@@ -41,26 +31,31 @@ def model_name(text: str) -> str:
     return name if name in register.model and not register.model[name].file else text
 
 
-def typed(value: Any, default: Any) -> Any:
-    """An option's text from YAML, as the number or the truth that it spells."""
+def typed(value: Any, default: Any = None) -> Any:
+    """Text, at any depth, as the number or the truth that it spells."""
     if isinstance(value, list):
         like = default[0] if default and isinstance(default, list | tuple) else None
-        return [typed(item, like) for item in value]
+        return tuple(typed(item, like) for item in value)
     if isinstance(value, dict):
-        return {key: typed(item, None) for key, item in value.items()}
+        return {key: typed(item) for key, item in value.items()}
     if not isinstance(value, str) or isinstance(default, str):
         return value
-    number = _whole(value, strict=not isinstance(default, float))
     if re.fullmatch(r"-?[0-9]+(,[0-9]+)+([eE][+-]?[0-9]+)?", value):
         raise ValueError(ambiguous(value))
-    for kind in (bool,) if isinstance(default, bool) else (int, float, bool):
+    number = value if isinstance(default, float) else _whole(value)
+    for kind in (int, float):
         with suppress(ValueError):
             return TypeAdapter(kind).validate_python(number)
-    return value
+    return _TRUTHS.get(value.lower(), value)
 
 
 def listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    """A list, also from a bare value or from text such as `0,0.05`."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list | tuple) else [value]
+    if number := COMMA_IN_NUMBER.search(value):
+        raise ValueError(ambiguous(number[0]))
+    return [word.strip() for word in value.split(",") if word]
 
 
 def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
@@ -70,100 +65,112 @@ def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
     return values
 
 
-def _whole(value: Any, strict: bool = True) -> Any:
+def _whole(value: Any) -> Any:
     """Let a whole number be written as `1e5` or `1e+05`, and never read `10.000` as ten."""
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_whole(item) for item in value]
-    if isinstance(value, str):
-        if strict and re.fullmatch(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+", value):
-            raise ValueError(ambiguous(value))
-        if re.fullmatch(r"(\d+\.?\d*|\.\d+)[eE]\+?0*\d", value) and float(value).is_integer():
-            return int(float(value))
-    return value
+    if re.fullmatch(r"[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+", str(value)):
+        raise ValueError(ambiguous(value))
+    return float(value) if re.fullmatch(r"(\d+|\d*\.\d*)[eE]\+?0*\d", str(value)) else value
 
 
-def _several(value: Any, read: Callable[[Any], tuple[T, ...]]) -> tuple[T, ...]:
-    if not isinstance(value, Doubtful):
-        return read(listed(value))
-    try:
-        values = read(value)
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ").lower()
-        raise ValueError(f"{problem}; {ambiguous(value.number)}") from None
-    if isinstance(values[0], float):
-        message = f"{value.where} is read as {list(values)}; {ambiguous(value.number)}"
-        warnings.warn(message, stacklevel=1)
-    return values
-
-
-def _weights(text: str | None) -> str | None:
-    return None if str(text).lower() in _NO else text
-
-
-def _kinds(annotation: Any) -> list[Any]:
-    return [annotation, *(kind for part in get_args(annotation) for kind in _kinds(part))]
+def _weights(text: str) -> str | None:
+    return None if text.lower() in ("no", "none", "false", "off") else text
 
 
 Seeds = Annotated[tuple[int, ...], BeforeValidator(parse_seeds)]
-Several = Annotated[
-    tuple[T, ...],
-    Field(min_length=1, max_length=100),
-    AfterValidator(_distinct),
-    WrapValidator(_several),
+Distinct = Annotated[
+    tuple[T, ...], Field(max_length=100), AfterValidator(_distinct), BeforeValidator(listed)
 ]
+Several = Annotated[Distinct[T], Field(min_length=1)]
 Model = Annotated[str, AfterValidator(lambda text: register.model.find(model_name(text)).name)]
 Measure = Annotated[str, AfterValidator(lambda text: register.measure.find(text).name)]
 Optimiser = Annotated[str, AfterValidator(lambda text: register.optimiser.find(text).name)]
 Criterion = Annotated[str, AfterValidator(lambda text: register.criterion.find(text).name)]
-Count = Annotated[int, Field(ge=1, le=10_000_000)]
-BatchSize = Annotated[Count, Field(ge=2)]  # batch norm needs two
-Width = Annotated[int, Field(ge=1, le=4096)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Weights = Annotated[str | None, AfterValidator(_weights)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+AtLeastOne = Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)]
+Width = Annotated[AtLeastOne, Field(le=4096)]
+AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Weights = Annotated[str, AfterValidator(_weights)]
 Word = Annotated[str, Field(pattern=r"^[\w.,:@+=/&|-]+$")]  # safe in a line of a job script
 
 
+def type_of(default: Any) -> Any:
+    """The type of a section's setting. It may be 0, or empty, only where its default is."""
+    if default == []:
+        return Distinct[str]
+    if default is None:
+        return AtLeastOne | None
+    values = default if isinstance(default, list) else [default]
+    numbers: dict[type, Any] = {int: AtLeastOne, float: AboveZero}
+    if 0 in values:
+        numbers = {int: Whole, float: NotNegative}
+    kind = numbers.get(type(values[0]), type(values[0]))
+    return Several[kind] if isinstance(default, list) else kind  # type: ignore[valid-type]
+
+
+class Experiment(SimpleNamespace):
+    """A section's settings."""
+
+    seeds: tuple[int, ...] | None  # None: the main table's
+
+
+class Keys(BaseModel):
+    """A part of a profile whose keys are known."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict) and not cls.model_config.get("extra"):
+            cls.refuse_others(given, list(cls.model_fields))
+        return given
+
+    @classmethod
+    def refuse_others(cls, given: Iterable[str], valid: list[str]) -> None:
+        """Name the first key that is not `valid`, and the nearest that is, here or a level down."""
+        for key in (key for key in given if key not in valid):
+            for name, field in () if spelt_out(key, valid) else cls.model_fields.items():
+                for meant in spelt_out(key, getattr(field.annotation, "model_fields", ())):
+                    hint = f"did you mean {meant!r}, under {name!r}?"
+                    raise KeyedError(f"unknown key {key!r} here; {hint}", key)
+            raise KeyedError(unknown("key", key, valid), key)
+
+
 class KeyedError(ValueError):
-    """A fault under these keys of the section that found it."""
+    """A fault, and the keys under which it lies."""
 
     def __init__(self, message: str, *keys: str) -> None:
         super().__init__(message)
         self.keys = keys
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) and not cls.model_config.get("extra") else ():
-            if key not in cls.model_fields:
-                raise KeyedError(cls._unknown(key), key)
-        return given
-
-    @classmethod
-    def _unknown(cls, key: str) -> str:
-        for name, field in () if spelt_out(key, cls.model_fields) else cls.model_fields.items():
-            for meant in spelt_out(key, getattr(field.annotation, "model_fields", ())):
-                return f"unknown key {key!r} here; did you mean {meant!r}, under {name!r}?"
-        return unknown("key", key, cls.model_fields)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        """Here, and not in `Count`, so that a plugin's plain `int` is read alike."""
-        kinds = _kinds(cls.model_fields[str(info.field_name)].annotation)
-        if NoneType in kinds and (int in kinds or float in kinds) and str(value).lower() in _NO:
-            return None
-        return _whole(value) if int in kinds and float not in kinds else value
+@contextmanager
+def under(*keys: str) -> Iterator[None]:
+    """Put a fault in a line, and under these keys."""
+    try:
+        yield
+    except ValidationError as faults:
+        fault: Any = faults.errors()[0]
+        inner = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
+        inner += getattr(fault.get("ctx", {}).get("error"), "keys", ())
+        raise KeyedError(_in_words(fault), *keys, *inner) from None
+    except (ValueError, TypeError) as error:
+        raise KeyedError(str(error), *keys, *getattr(error, "keys", ())) from None
 
 
-class Experiment(Section):
-    """The base of a notebook's settings."""
-
-    seeds: Seeds | None = None  # None: the main table's
+def _in_words(fault: Any) -> str:
+    kind, given = fault["type"], fault["input"]
+    if kind == "value_error":
+        return str(fault["ctx"]["error"])
+    if kind == "literal_error":
+        return unknown("value", given, fault["ctx"]["expected"].split("'")[1::2])
+    if kind.endswith("_parsing") and re.search(r"[0-9],[0-9]", str(given)):
+        return ambiguous(given)
+    if kind == "missing":
+        return "this key is required"
+    if kind in ("model_type", "dict_type"):
+        return f"expected `key: value` lines here, not {given!r}"
+    if kind == "string_pattern_mismatch":
+        return f"{given!r} must be one word, of the form {fault['ctx']['pattern']}"
+    return f"{fault['msg'].lower()}, not {given!r}"

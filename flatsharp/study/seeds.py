@@ -1,4 +1,4 @@
-"""Seeds as people write them."""
+"""Seeds as people write them, and numbers that have two readings."""
 
 import hashlib
 import re
@@ -6,13 +6,21 @@ from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral
 
-from flatsharp.errors import ambiguous
-
 MAX_SEEDS = 10_000
 MAX_SEED = 2**32 - 1
 _PART = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
 # No list of numbers looks like `0,05` or `1,000`, though one may look like `00,01`.
 COMMA_IN_NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]*),0[0-9]+")
+
+
+def ambiguous(number: str) -> str:
+    """Ask what the point or comma in a number means."""
+    if "," not in number:
+        return f"is {number} written with a thousands point? Write a whole number without a point"
+    return (
+        f"is {number} written with a decimal comma or a thousands comma? Write a number as 0.05 "
+        "or 10000, and a list as [0, 5]"
+    )
 
 
 def parse_seeds(value: object) -> tuple[int, ...]:
