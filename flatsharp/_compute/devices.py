@@ -43,6 +43,10 @@ def gpus(*, asked: bool = False, use: bool = False) -> list[str]:
     )
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_words(names: list[str]) -> str:
     return ", ".join(f"{names.count(n)} x {n}" for n in dict.fromkeys(names)) or "the CPU"
 

@@ -1,162 +1,155 @@
-"""Time and disk that a job will take, from a short timing of its network on this machine."""
+"""Time and disk that jobs will take, from one timed step of each network on this machine."""
 
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
+from flatsharp._compute.devices import gpus, in_words, usable_cores
 from flatsharp._compute.evaluate import VALUES_IN_A_BATCH
 from flatsharp._compute.jobs import Job
 from flatsharp._compute.probe import Probe
+from flatsharp._compute.shipped import differs
 from flatsharp._compute.store import Store
 from flatsharp.register import Part
 from flatsharp.training import RunSpec, load_task, network
-from flatsharp.training.criteria import task_loss
+from flatsharp.training.identity import absent, facts
 from flatsharp.training.tasks import as_inputs
 from flatsharp.training.trainer import batch_sizes
 
+CPU = torch.device("cpu")
 # What cannot be known beforehand. These are rough.
 SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever is less
 SECONDS_AROUND_A_STEP = 2e-4
+FORWARD_SHARE_OF_A_STEP = 1 / 3
 MEASURE_BYTES = 4096
-LONG_CALL_SECONDS = 0.1
-MOST_BYTES_TIMED = 20e6  # of weights; a wider network is timed narrower, and scaled
+MOST_BYTES_TIMED = 50e6  # of weights; a wider network is timed at its usual width, and scaled
 
 
 @dataclass(frozen=True)
 class Estimate:
     """Seconds on one worker, and bytes in the store."""
 
-    training: float
-    measuring: float
-    bytes: int
-    weights_bytes: int  # of one network
+    seconds: float
     longest: float  # the seconds if no target loss is ever reached
-
-    @property
-    def seconds(self) -> float:
-        return self.training + self.measuring
+    bytes: int
 
 
-@dataclass(frozen=True)
-class _Timing:
-    step: float  # forward and backward, for one example of a training batch
-    forward: float  # for one example of a measuring batch
-    weights_bytes: int
+def announce(missing: Sequence[Job], store: Store, workers: int | None) -> str:
+    """What will be trained and measured, for how long, and after what downloads."""
+    specs = {spec.run_id: spec for job in missing for spec in job.specs}
+    if not specs:
+        return "Nothing to train or measure."
+    untrained = [run_id for run_id in specs if not store.entry(run_id).has_weights()]
+    again = sum(bool(store.shipped and store.shipped.entry(each).record()) for each in untrained)
+    cores = min(workers or usable_cores(), len(missing))
+    time_ = duration([estimate(job, store).seconds for job in missing], cores)
+    text = f"{len(specs):,} run(s) to measure, {len(untrained):,} of them to train first"
+    if again:
+        text += f" ({again:,} are shipped runs, which train again for a new measure or weights)"
+    text += f": roughly {time_} on {cores} core(s)"
+    text += f", and less on {in_words(cards)}." if (cards := gpus()) else "."
+    data = {spec.data for spec in specs.values()}
+    if wanted := sorted({each.name for each in data if absent(each)}):
+        text += f" First {', '.join(wanted)} must be downloaded."
+    if other := sorted({each.name for each in data if store.shipped and differs(each)}):
+        text += f" The {', '.join(other)} on disk differs from that of the shipped records, so it"
+        text += " is trained on anew."
+    return text
 
 
-def estimate(job: Job, store: Store, device: torch.device) -> Estimate:
-    spec, timing = job.spec, _timing(job.spec, device)
-    examples = len(load_task(spec.data).train.targets)
+def duration(seconds: Sequence[float], workers: int) -> str:
+    """The time that `workers` need for jobs of these lengths, in words."""
+    minutes = max([sum(seconds) / workers, *seconds]) / 60
+    if minutes < 2:
+        return f"{max(60 * minutes, 1):.0f} seconds"
+    return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+
+
+def estimate(job: Job, store: Store, device: torch.device = CPU) -> Estimate:
+    spec, step = job.spec, step_seconds(job.spec, device)
+    examples, forward = facts(spec.data).examples["train"], step * FORWARD_SHARE_OF_A_STEP
     measuring, size = 0.0, 0
     for probes in (each.probes for each in job.each):
         shared = {probe.view: probe for probe in probes if probe.part.takes == "pass"}
         apart = [*shared.values(), *(probe for probe in probes if probe.part.takes != "pass")]
-        measuring += timing.forward * sum(_forward_examples(spec, probe) for probe in apart)
+        measuring += forward * sum(_forward_examples(spec, probe) for probe in apart)
         size += MEASURE_BYTES * len(probes)
     untrained = sum(not store.entry(each.run_id).has_weights() for each in job.specs)
     steps = len(batch_sizes(examples, spec.batch_size))
-    epoch = (examples * timing.step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)
+    epoch = (examples * step + steps * SECONDS_AROUND_A_STEP) * (2 if spec.rho else 1)
     epoch *= _cost(spec.parts[2], spec.parts[2].settings(dict(spec.criterion_options)))
     training = longest = spec.epochs * epoch if untrained else 0
     if untrained and spec.stop_at_loss is not None:
         # One training serves every target. The epoch that passes one is redone with more checks.
-        check = examples * timing.forward
+        check = examples * forward
         redone = untrained * (steps > 1) * (epoch + min(spec.loss_checks, steps) * check) / 2
         likely = min(spec.epochs * SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP)
         training, longest = (count * (epoch + check) + redone for count in (likely, spec.epochs))
-    size += timing.weights_bytes * untrained
-    return Estimate(training, measuring, size, timing.weights_bytes, longest + measuring)
-
-
-def against_float32(spec: RunSpec, device: torch.device) -> float:
-    """How many times as long a step takes in the run's precision."""
-    return _timing(spec, device).step / _timing(spec.replace(precision="float32"), device).step
+    size += weights_bytes(spec) * untrained
+    return Estimate(training + measuring, longest + measuring, size)
 
 
 def _forward_examples(spec: RunSpec, probe: Probe) -> float:
     """The cost of a probe, in forward passes of one example."""
-    task, per_class = load_task(spec.data), probe.view.per_class(spec.data)
-    count = per_class * task.outputs if per_class else len(getattr(task, probe.view.split).targets)
+    data, per_class = facts(spec.data), probe.view.per_class(spec.data)
+    count = per_class * data.outputs if per_class else data.examples[probe.view.split]
     return count * _cost(probe.part, probe.settings | {"examples": count})
 
 
-def _cost(part: Part, options: dict[str, Any]) -> float:
+def _cost(part: Part, options: dict[str, object]) -> float:
     return part.cost(**options) if callable(part.cost) else part.cost
 
 
-def _timing(spec: RunSpec, device: torch.device) -> _Timing:
-    shape = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
-    shape = shape.replace(pretrained=spec.pretrained, precision=spec.precision)
-    return _scaled(shape, device, shape.parts[0].version)
+def weights_bytes(spec: RunSpec) -> int:
+    """The size of the run's network, without building one that may not fit in memory."""
+    return _weights_bytes(_network_of(spec), spec.parts[0].version)
+
+
+def step_seconds(spec: RunSpec, device: torch.device) -> float:
+    """The time of a forward and a backward pass, for each example of a batch."""
+    timed = _network_of(spec)
+    if weights_bytes(spec) > MOST_BYTES_TIMED:
+        timed = timed.replace(width=min(spec.width, spec.parts[0].width))
+    scale = weights_bytes(spec) / weights_bytes(timed)
+    return scale * _time_a_step(timed, device, spec.parts[0].version)
+
+
+def _network_of(spec: RunSpec) -> RunSpec:
+    """The spec, less all that has no bearing on its network or on the time of a pass."""
+    bare = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
+    return bare.replace(pretrained=spec.pretrained, precision=spec.precision)
 
 
 @cache
-def _scaled(spec: RunSpec, device: torch.device, version: object) -> _Timing:
-    """The timing, without building a network that may not fit in memory."""
-    usual, sizes = spec.parts[0].width, {}
-    if spec.width > usual:
-        load_task(spec.data)  # now, or the data too would be made without values
-        doublings = (usual * 2**power // 4 for power in range(spec.width.bit_length()))
-        for width in [*(width for width in doublings if 0 < width < spec.width), spec.width]:
-            with suppress(Exception), torch.device("meta") as meta:  # a user's model may refuse
-                sizes[width] = _bytes(network(spec.replace(width=width), meta))
-    size, fitting = sizes.get(spec.width, 0), [w for w in sizes if sizes[w] <= MOST_BYTES_TIMED]
-    if size <= MOST_BYTES_TIMED:
-        return _time(spec, device)
-    timing = _time(spec.replace(width=max(fitting, default=min(sizes))), device)
-    factor = size / timing.weights_bytes
-    return _Timing(timing.step * factor, timing.forward * factor, size)
+def _weights_bytes(spec: RunSpec, version: object) -> int:
+    model = None
+    if spec.width > spec.parts[0].width:
+        facts(spec.data)  # now, or the data too would be made without values
+        with suppress(Exception), torch.device("meta") as meta:  # a user's model may refuse
+            model = network(spec, meta)
+    return sum(value.nbytes for value in (model or network(spec, CPU)).state_dict().values())
 
 
-def _bytes(model: torch.nn.Module) -> int:
-    return sum(value.nbytes for value in model.state_dict().values())
-
-
-def _time(spec: RunSpec, device: torch.device) -> _Timing:
-    task = load_task(spec.data)
-    model = network(spec, device)
-    values = task.train.inputs[0].numel()
-
-    def step(count: int) -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=spec.precision == "bfloat16"):
-            outputs = model.train()(as_inputs(task.train.inputs[:count].to(device)))
-        task_loss(outputs.float(), task.train.targets[:count].to(device)).backward()
-
-    @torch.no_grad()
-    def forward(count: int) -> None:
-        model.eval()(as_inputs(task.train.inputs[:count].to(device)))
-
-    def per_example(work: Callable[[int], Any], batch: int) -> float:
-        def timed(count: int) -> float:
-            # On the CPU, the thread's own time, which other work on the machine does not inflate.
-            # Windows counts that in steps of 16 ms.
-            own = device.type == "cpu" and sys.platform != "win32"
-            clock = time.thread_time if own else time.perf_counter
-            start = clock()
-            work(count)
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            return clock() - start
-
-        # Few examples would time the overhead of a call, and a whole batch may take too long.
-        batch = min(batch, len(task.train.targets))
-        count = min(batch, 16, max(2, VALUES_IN_A_BATCH["cpu"] // values))
-        while (seconds := min(timed(count), timed(count))) < LONG_CALL_SECONDS and count < batch:
-            count = min(count * 4, batch)
-        return seconds / count
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        measuring_batch = VALUES_IN_A_BATCH[device.type] // values + 1
-        return _Timing(
-            per_example(step, spec.batch_size), per_example(forward, measuring_batch), _bytes(model)
-        )
-    finally:
-        torch.set_num_threads(threads)
+@cache
+def _time_a_step(spec: RunSpec, device: torch.device, version: object) -> float:
+    data, model = facts(spec.data), network(spec, device)
+    most = max(2, VALUES_IN_A_BATCH[device.type] // 3 // torch.Size(data.shape).numel())
+    count = min(spec.batch_size, data.examples["train"], most)
+    if absent(spec.data):
+        stored = torch.ones(count, *data.shape, dtype=getattr(torch, data.dtype))
+    else:
+        stored = load_task(spec.data).train.inputs[:count]
+    inputs, half = as_inputs(stored.to(device)), spec.precision == "bfloat16"
+    # On the CPU, the time of all threads, which other work on the machine does not inflate.
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    for _ in range(2):  # the first step warms up
+        start = clock()
+        with torch.autocast(device.type, torch.bfloat16, enabled=half):
+            outputs = model(inputs)
+        outputs.float().square().mean().backward()
+        next(model.parameters()).sum().item()  # waits for a GPU
+    return (clock() - start) / count

@@ -15,11 +15,12 @@ from torch import nn
 from flatsharp._compute.evaluate import evaluate
 from flatsharp._compute.probe import Probe
 from flatsharp._compute.provenance import provenance
+from flatsharp._compute.shipped import differs
 from flatsharp._compute.store import Entry, Store
 from flatsharp._plugins import load_plugins
 from flatsharp.register import Part
 from flatsharp.training import RunSpec, Trained, Trainer, default_device, network, train
-from flatsharp.training.spec import fingerprint
+from flatsharp.training.identity import fetch, fingerprint
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Job:
         return Job(self.spec, probes) if probes else None
 
     def identity(self) -> str:
+        fetch(self.spec.data)
         keys = [[job.spec.run_id, *(p.key(job.spec) for p in job.probes)] for job in self.each]
         return fingerprint({"keys": keys})
 
@@ -101,9 +103,26 @@ def merge(jobs: Iterable[Job]) -> list[Job]:
     return list(filter(None, map(_ladder, rungs)))
 
 
+def shipped_runs(jobs: Iterable[Job], store: Store) -> set[str]:
+    """The ids of the runs for which the shipped records hold all that `jobs` ask."""
+    if not store.shipped:
+        return set()
+    runs = [each for job in merge(jobs) for each in job.each]
+    other_data = set(filter(differs, {job.spec.data for job in runs}))
+    held: dict[str, bool] = {}
+    for job in runs:
+        run_id, usable = job.spec.run_id, job.probes and job.spec.data not in other_data
+        whole = bool(usable) and store.shipped.entry(run_id).holds(job.spec, job.probes)
+        held[run_id] = held.get(run_id, True) and whole
+    return {run_id for run_id in held if held[run_id]}
+
+
 def missing_jobs(jobs: Iterable[Job], store: Store) -> list[Job]:
-    """What the store lacks of `jobs`, merged."""
-    return [missing for job in merge(jobs) if (missing := job.missing(store))]
+    """What neither the shipped records nor the store have of `jobs`, merged."""
+    runs = [each for job in jobs for each in job.each]
+    shipped = shipped_runs(runs, store)
+    own = merge(job for job in runs if job.spec.run_id not in shipped)
+    return [missing for job in own if (missing := job.missing(store))]
 
 
 def stored_model(spec: RunSpec, entry: Entry, device: torch.device) -> nn.Module:
@@ -121,6 +140,7 @@ def perform(
     notify: Callable[[str], None] = print,
 ) -> None:
     """Do what is missing of `job`. `on_progress` gets the shares of training and measuring done."""
+    fetch(job.spec.data)
     device, entries = default_device(), {spec: store.entry(spec.run_id) for spec in job.specs}
     # Claiming a run that was kept without weights would set its results aside.
     jobs = [each for each in job.each if entries[each.spec].has_weights() or each.missing(store)]

@@ -11,23 +11,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from flatsharp._compute.devices import gpus, in_words
+from tqdm import tqdm
+
+from flatsharp._compute.devices import gpus, in_words, usable_cores
 from flatsharp._compute.jobs import Job
-from flatsharp._compute.progress import Progress
 from flatsharp._compute.store import Store
-from flatsharp._compute.trial import fetch_weights
+from flatsharp._compute.trial import fetch_inputs
 from flatsharp._compute.worker import ENVIRONMENT, threads
 from flatsharp.training import RunSpec
 
 MAX_DEATHS = 3
+BAR = "{desc}: {n:.1f}/{total} runs |{bar:24}| {elapsed} so far, {remaining} left"
 
 
 class JobError(RuntimeError):
     """A job could not be done. All that was finished is in the store."""
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass
@@ -36,6 +34,7 @@ class _Ticket:
     fields: dict[str, Any]
     wait: bool = False  # a run that another command holds is first put off, then waited for
     deaths: int = 0
+    done: float = 0  # how many of its runs
 
 
 class LocalExecutor:
@@ -50,9 +49,18 @@ class LocalExecutor:
         self._gpus = gpus() if jobs else []
         usual = len(self._gpus) or max(1, usable_cores() // threads())
         self._workers = min(workers or usual, len(jobs))
-        fetch_weights(jobs, store)
-        device = f"computing on {in_words(self._gpus[: self._workers])}, {self._workers} worker(s)"
-        self._progress = Progress(jobs, store, device)
+        fetch_inputs(jobs, store)
+        # What a kernel writes to the process's own standard error shows in the terminal too.
+        self._bar = tqdm(
+            desc=f"on {in_words(self._gpus[: self._workers])}, {self._workers} worker(s)",
+            total=len({spec.run_id for spec in self._pending}),
+            file=sys.__stderr__,
+            bar_format=BAR,
+            mininterval=1 if os.isatty(2) else 15,
+            miniters=0,
+            smoothing=0,
+            disable=not jobs,
+        )
         self._changed = threading.Condition()
         self._processes: list[subprocess.Popen[str]] = []
         self._error: Exception | None = None
@@ -68,10 +76,10 @@ class LocalExecutor:
             self._stopped = True
         for process in self._processes:
             _end(process)
-        self._progress.close()
+        self._bar.close()
 
     def say(self, text: str) -> None:
-        self._progress.say(text)
+        tqdm.write(text, file=sys.__stderr__)
 
     def wait(self, specs: Iterable[RunSpec]) -> None:
         needed = set(specs)
@@ -80,7 +88,6 @@ class LocalExecutor:
                 if self._error:
                     raise self._error
                 self._changed.wait(1)
-                self._progress.show()
 
     def _serve(self, slot: int) -> None:
         process = None
@@ -129,15 +136,21 @@ class LocalExecutor:
             if "notice" in reply:
                 self.say(reply["notice"])
             else:
-                self._progress.advanced(ticket.job, *reply["progress"])
+                self._advance(ticket, reply["progress"])
         return {"end": "died", "status": process.wait()}
+
+    def _advance(self, ticket: _Ticket, share: float) -> None:
+        with self._changed:
+            done = share * len(ticket.job.each)
+            self._bar.update(min(done - ticket.done, self._bar.total - self._bar.n))
+            ticket.done = done
 
     def _settle(self, ticket: _Ticket, reply: dict[str, Any]) -> None:
         name = ticket.job.spec.describe()
         with self._changed:
             if reply["end"] == "done":
                 self._pending -= ticket.job.specs
-                self._progress.finished(ticket.job)
+                self._advance(ticket, 1)
                 self._changed.notify_all()
             elif reply["end"] == "busy":
                 ticket.wait = True

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from flatsharp._compute.estimate import estimate
+from flatsharp._compute.estimate import estimate, weights_bytes
 from flatsharp._compute.jobs import Job
 from flatsharp._compute.store import Store
 
@@ -25,8 +23,8 @@ def pack(jobs: Sequence[Job], store: Store, settings: "Slurm") -> list[Pack]:
     """The work of each task: the small jobs in their order, and then every other by itself."""
     limit, small, large = 60 * settings.pack_minutes, [], []
     for job in jobs:
-        cost = estimate(job, store, torch.device("cpu")) if limit else None
-        if cost and cost.weights_bytes <= SMALL_BYTES and cost.seconds <= limit:
+        cost = estimate(job, store) if limit else None
+        if cost and weights_bytes(job.spec) <= SMALL_BYTES and cost.seconds <= limit:
             small.append((job, cost.longest))
         else:
             large.append(Pack([job], gpu=bool(settings.gpus)))

@@ -3,15 +3,18 @@
 import dataclasses
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, Self
-
-import torch
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from flatsharp import register
-from flatsharp.data import CorruptionSet, corruption_set
 from flatsharp.register import Part
-from flatsharp.training.spec import RunSpec, changed_fields, check_choices, fingerprint
+from flatsharp.training.identity import absent, facts, fingerprint
+from flatsharp.training.spec import RunSpec, changed_fields, check_choices
 from flatsharp.training.tasks import DataSpec, Images, Registered, load_task
+
+if TYPE_CHECKING:
+    from flatsharp.data import CorruptionSet
+
+_KEYS: dict[object, str] = {}
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,10 @@ class View:
 
     def per_class(self, data: DataSpec) -> int | None:
         """The most examples of each class, or None where it is the whole split."""
-        task = load_task(data)
+        task = facts(data)
         if self.examples is None or not isinstance(data, Images | Registered) or task.loss == "mse":
             return None
-        labels = getattr(task, self.split).targets
-        if self.examples >= len(labels):
+        if self.examples >= task.examples[self.split]:
             return None
         return max(1, self.examples // task.outputs)
 
@@ -44,25 +46,24 @@ class Probe:
     measure: str
     column: str
     view: View = View()
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
     skip: bool = False  # the profile leaves this measure out: its column stays empty
 
     def __post_init__(self) -> None:
-        self.part.settings(self.options)
+        register.measure.find(self.measure).settings(self.options)
 
     @property
     def part(self) -> Part:
-        return register.measure.find(self.measure)
+        return register.measure[self.measure]
 
     def left_out(self, data: DataSpec) -> str | None:
         """Why the measure is not defined on this data, if it is not."""
-        task, needs = load_task(data), self.part.needs
-        inputs = task.train.inputs
+        task, needs = facts(data), self.part.needs
         if (needs or self.view.match_loss) and task.loss == "mse":
             return f"it needs classes, and {data.name} has none"
-        if needs == "continuous" and inputs.dtype == torch.int64:
+        if needs == "continuous" and task.dtype == "int64":
             return f"it moves the input, and {data.name} has token ids"
-        if needs in ("pixels", "corruptions") and task.images is None:
+        if needs in ("pixels", "corruptions") and task.dtype != "uint8":
             return f"it needs 8-bit images, and {data.name} has none"
         return None
 
@@ -87,22 +88,26 @@ class Probe:
             "version": self.part.version,
             "options": self.settings,
             "view": view | {"per_class": per_class},
-            "data": getattr(load_task(spec.data), self.view.split).digest,
+            "data": facts(spec.data).digests[self.view.split],
         }
         chosen = isinstance(spec.data, Registered) or vars(spec.data).get("padding") is not None
         if (
             chosen
             and "augmentation" in view
             and not spec.augment
-            and load_task(spec.data).augmentation
+            and facts(spec.data).augmentation
         ):
             identity["augment"] = spec.augmentation  # which only an augmented run's id holds
-        if self.part.needs == "corruptions":
+        if self.part.needs == "corruptions" and not absent(spec.data):
             identity["corruptions"] = corruptions(spec.data, per_class).key
         return identity
 
     def key(self, spec: RunSpec) -> str:
-        return f"{self.measure}-{fingerprint(self.identity(spec))}"
+        """The name of the stored result. A study asks for each one thousands of times."""
+        asked = (self, self.part.version, facts(spec.data), spec.augment, bool(spec.label_noise))
+        if (key := _KEYS.get(asked)) is None:
+            key = _KEYS[asked] = f"{self.measure}-{fingerprint(self.identity(spec))}"
+        return key
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -110,7 +115,9 @@ class Probe:
 
 
 @lru_cache(maxsize=8)
-def corruptions(data: DataSpec, per_class: int | None) -> CorruptionSet:
+def corruptions(data: DataSpec, per_class: int | None) -> "CorruptionSet":
+    from flatsharp.data import corruption_set
+
     images = load_task(data).images
     assert images is not None
     smallest = int(images.test.labels.unique(return_counts=True)[1].min())

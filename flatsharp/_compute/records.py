@@ -26,9 +26,14 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        record = json.loads(path.read_bytes())
+        return parse_json(path.read_bytes(), path)
     except FileNotFoundError as error:
         raise DamagedError(f"{path} is missing") from error
+
+
+def parse_json(content: bytes, path: object) -> dict[str, Any]:
+    try:
+        record = json.loads(content)
     except ValueError as error:
         raise DamagedError(f"{path} is damaged (not JSON)") from error
     if not isinstance(record, dict) or record.pop(CHECKSUM, None) != _json_checksum(record):

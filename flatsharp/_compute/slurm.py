@@ -20,7 +20,7 @@ from flatsharp._compute.local import JobError
 from flatsharp._compute.packing import Pack, pack
 from flatsharp._compute.sbatch import SlurmError, Task, largest_array, queued, submit
 from flatsharp._compute.store import Store
-from flatsharp._compute.trial import fetch_weights
+from flatsharp._compute.trial import fetch_inputs
 from flatsharp.training import RunSpec
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class SlurmExecutor:
     def __enter__(self) -> Self:
         try:
             if self._pending:
-                fetch_weights([t.job for t in self._pending.values()], self._store)
+                fetch_inputs([t.job for t in self._pending.values()], self._store)
                 self._store.create()
                 self._poll(first=True)
         except BaseException:

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.records import (
     DamagedError,
     read_json,
@@ -17,18 +18,23 @@ from flatsharp._compute.records import (
     write_json,
     write_tensors,
 )
+from flatsharp._compute.shipped import Shipped
 from flatsharp.files import PARTIAL, write_atomically
 from flatsharp.locations import working_folder
+from flatsharp.training import RunSpec
+from flatsharp.training.identity import RECORDS
 from flatsharp.training.trainer import State
 
 FORMAT = 1
 UNFINISHED = ".unfinished.json"
+LAYER = Shipped(RECORDS)  # read on first use, and once in a process
 
 
 class Store:
-    """A folder of runs. Opening one writes nothing; `create` does."""
+    """A folder of runs, with `shipped` over the shipped records. Opening one writes nothing."""
 
-    def __init__(self, root: str | Path | None = None) -> None:
+    def __init__(self, root: str | Path | None = None, shipped: bool = False) -> None:
+        self.shipped = LAYER if shipped else None
         root = root or os.environ.get("FLATSHARP_STORE") or working_folder() / "runs"
         self.root = Path(root).expanduser().absolute()
         self._marker = self.root / "store.json"
@@ -94,6 +100,9 @@ class Entry:
         with suppress(DamagedError):
             return read_json(self.measures_path / f"{key}.json")
         return None
+
+    def result(self, spec: RunSpec, probe: Probe) -> dict[str, Any] | None:
+        return self.measure(probe.key(spec))
 
     def unfinished(self, key: str) -> dict[str, Any]:
         """The `values` that a long measure has so far, and the `seconds` that they took."""

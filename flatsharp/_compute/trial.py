@@ -1,7 +1,7 @@
 """Trying each network and each of a user's parts on a few examples, so that faults show now."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,6 +12,7 @@ from flatsharp._compute.jobs import Job
 from flatsharp._compute.store import Store
 from flatsharp.register import Part, PluginError
 from flatsharp.training import Trainer, network
+from flatsharp.training.identity import fetch
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import as_inputs
 from flatsharp.training.trainer import initial_network
@@ -20,8 +21,10 @@ EXAMPLES = 16
 CPU = torch.device("cpu")
 
 
-def fetch_weights(jobs: Iterable[Job], store: Store) -> None:
-    """Download and try the weights that trainings start from: a node may have no network."""
+def fetch_inputs(jobs: Sequence[Job], store: Store) -> None:
+    """Download the data, and the weights that trainings start from: a node may have no network."""
+    for job in jobs:
+        fetch(job.spec.data)
     specs = (spec for job in jobs for spec in job.specs if spec.pretrained)
     untrained = (spec for spec in specs if not store.entry(spec.run_id).has_weights())
     for spec in {(spec.model, spec.pretrained): spec for spec in untrained}.values():

@@ -74,7 +74,7 @@ def main() -> None:
     def on_progress(trained: float, measured: float) -> None:
         nonlocal last_report
         if time.monotonic() - last_report > 0.5:
-            reply(progress=[trained, measured])
+            reply(progress=max(trained, measured) if trained in (0, 1) else trained)
             last_report = time.monotonic()
 
     threading.Thread(target=listen, daemon=True).start()

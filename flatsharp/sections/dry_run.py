@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 import torch
 
-from flatsharp._compute.devices import gpus, in_words
-from flatsharp._compute.estimate import against_float32, estimate
+from flatsharp._compute.devices import gpus, in_words, usable_cores
+from flatsharp._compute.estimate import estimate, step_seconds
 from flatsharp._compute.jobs import Job, missing_jobs
-from flatsharp._compute.local import usable_cores
 from flatsharp._compute.packing import pack
 from flatsharp._compute.store import Store
 from flatsharp.data._readers.lookup import find_dataset
@@ -74,9 +73,9 @@ def print_plan(
     if slurm:
         packs = pack(missing, store, slurm)
         print(f"On Slurm: {len(packs)} task(s), {sum(each.gpu for each in packs)} with a GPU.")
-    halved = [s for s, cost in costs.items() if s.precision == "bfloat16" and cost.training]
+    halved = [s for s in costs if s.precision == "bfloat16"]
     for (data, model), spec in {(s.data.name, s.model): s for s in halved}.items():
-        if (ratio := against_float32(spec, device)) > SLOWER:
+        if (ratio := step_seconds(spec, device) / step_seconds(spec.replace(precision="float32"), device)) > SLOWER:
             print(
                 f"bfloat16 is slower here: a step of {model} on {data} takes {ratio:.1f} times as "
                 "long as with `precision: float32`."

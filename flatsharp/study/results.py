@@ -1,34 +1,41 @@
 """Stored runs as a tidy DataFrame."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.store import Store
-from flatsharp.study.probes import Probe
-from flatsharp.training import Images, Registered, RunSpec, load_task
+from flatsharp.training import Images, Registered, RunSpec
+from flatsharp.training.identity import facts
 from flatsharp.training.trainer import batch_sizes
 
 _SETTINGS = ["run_id", "dataset", "condition", "batches", "outcome", *RunSpec.__dataclass_fields__]
-_OUTCOME = ["train_examples", "test_examples", "batches", "outcome", "epochs_trained"]
+_OUTCOME = ["train_examples", "test_examples", "batches", "outcome", "epochs_trained", "shipped"]
 
 
 def results_frame(
-    specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store | None
+    specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store | None, shipped: Collection[str] = ()
 ) -> pd.DataFrame:
     """One row for each spec: its settings, its outcome and a column for each probe.
 
     A measure that was not taken or not finite is NaN, and its row stays. `<column>_stderr`,
     `_converged`, `_detail` and `_left_out` appear for the measures that have them, and
-    `curve_detail` holds the learning curve. With no store, the rows hold only their settings.
+    `curve_detail` holds the learning curve. `<column>_unit` appears where a column does not name
+    its measure. The runs whose ids are in `shipped` are read from the shipped records. With no store,
+    the rows hold only their settings.
     """
-    rows = [_settings(spec) | (_stored(spec, probes, store) if store else {}) for spec in specs]
+    rows = [_settings(spec) | (_stored(spec, probes, store, shipped) if store else {}) for spec in specs]
     frame = pd.DataFrame(rows, columns=None if rows else _SETTINGS)
     columns = [probe.column for probe in probes]
     frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *_OUTCOME, *columns])))
     frame = frame.astype(dict.fromkeys([*columns, "stop_at_loss"], float))
+    frame["shipped"] = frame.shipped.eq(True)
+    for probe in probes:
+        if probe.part.unit and probe.measure not in probe.column:
+            frame[f"{probe.column}_unit"] = probe.part.unit
     if {"train_accuracy", "test_accuracy"} <= set(columns):
         frame["generalisation_gap"] = 100 * (frame.train_accuracy - frame.test_accuracy)
     if "relative_flatness" in columns:
@@ -68,16 +75,20 @@ def _settings(spec: RunSpec) -> dict[str, Any]:
     return row | {"pretrained": spec.pretrained is not None, "criterion_options": options}
 
 
-def _stored(spec: RunSpec, probes: Sequence[Probe], store: Store) -> dict[str, Any]:
-    entry, task = store.entry(spec.run_id), load_task(spec.data)
+def _stored(
+    spec: RunSpec, probes: Sequence[Probe], store: Store, shipped: Collection[str]
+) -> dict[str, Any]:
+    run_id, data = spec.run_id, facts(spec.data)
+    entry = (store.shipped if store.shipped and run_id in shipped else store).entry(run_id)
     record = entry.record()
     if record is None:
-        raise ValueError(f"{entry.folder} has left the store while in use; run again")
-    examples = len(task.train.targets)
+        raise ValueError(f"{store.entry(run_id).folder} has left the store while in use; run again")
+    examples = data.examples["train"]
     row: dict[str, Any] = {
-        "run_id": entry.run_id,
+        "run_id": run_id,
+        "shipped": run_id in shipped,
         "train_examples": examples,
-        "test_examples": len(task.test.targets),
+        "test_examples": data.examples["test"],
         "batches": len(batch_sizes(examples, spec.batch_size)),
         "outcome": record["outcome"],
         "epochs_trained": record["epochs"],
@@ -86,7 +97,7 @@ def _stored(spec: RunSpec, probes: Sequence[Probe], store: Store) -> dict[str, A
     for probe in probes:
         result = {"left_out": probe.left_out(spec.data)}
         if not (probe.skip or result["left_out"]):
-            result = entry.measure(probe.key(spec)) or {}
+            result = entry.result(spec, probe) or {}
         row[probe.column] = np.nan if result.get("value") is None else result["value"]
         for extra in ("stderr", "converged", "detail", "left_out"):
             if result.get(extra) is not None:

@@ -11,20 +11,21 @@ import torch
 from torch import nn
 
 from flatsharp import register
-from flatsharp._compute.jobs import Job, missing_jobs, stored_model
+from flatsharp._compute.estimate import announce
+from flatsharp._compute.jobs import Job, missing_jobs, shipped_runs, stored_model
 from flatsharp._compute.local import LocalExecutor
-from flatsharp._compute.probe import corruptions
+from flatsharp._compute.probe import Probe, View, corruptions
 from flatsharp._compute.store import Store
 from flatsharp._compute.trial import try_parts
 from flatsharp._plugins import load_plugins
 from flatsharp.data import dataset_name
 from flatsharp.errors import in_one_line, one_of, unknown
-from flatsharp.study.probes import Probe, View
 from flatsharp.study.profile import MeasureSettings, Profile
 from flatsharp.study.results import results_frame
-from flatsharp.study.schema import Experiment, model_name
+from flatsharp.study.schema import model_name
 from flatsharp.training import Images, Registered, RunSpec, load_task
-from flatsharp.training.spec import fingerprint, weights_identity
+from flatsharp.training.identity import absent, facts, fingerprint, recorded
+from flatsharp.training.spec import weights_identity
 
 Request = tuple[Sequence[RunSpec], Sequence[Probe]]
 
@@ -44,9 +45,21 @@ class Study:
         planning: Callable[[list[Job]], None] | None = None,
     ) -> None:
         self.profile, self._seeds, self._planning = profile, seeds, planning
-        self.store = store or Store()
+        layer = getattr(profile, "shipped", False) and os.environ.get("FLATSHARP_FRESH") != "1"
+        self.store = Store(store.root if store else None, shipped=layer)
         self.sources: dict[str, dict[str, str]] = {}  # digests of the data and plugins in use
-        self.on_results: Callable[[pd.DataFrame], None] = lambda runs: None
+        self._from_layer: set[bool] = set()  # of the runs read so far, by this study or its copies
+
+    @property
+    def only_shipped(self) -> bool:
+        """Whether every run that was read so far came from the shipped records."""
+        return bool(self.store.shipped) and all(self._from_layer)
+
+    def is_shipped(self, spec: RunSpec, probes: Sequence[Probe]) -> bool:
+        """Whether the shipped records hold this run and these probes. Nothing is downloaded."""
+        if isinstance(spec.data, Registered) and not recorded(spec.data):
+            return False
+        return bool(shipped_runs([Job(spec, tuple(probes))], self.store))
 
     def changed(self, **keys: Any) -> "Study":
         """The study under other values of the profile's keys, such as a section's `datasets`."""
@@ -68,16 +81,13 @@ class Study:
             pairs = [pair for pair in pairs if not name or pair[position] == name]
         return pairs
 
-    def seeds(self, experiment: Experiment | None = None) -> tuple[int, ...]:
-        """The user's seeds if given; else the experiment's own; else the main table's."""
-        own = experiment.seeds if experiment else None
+    def seeds(self, settings: Any = None) -> tuple[int, ...]:
+        """The user's seeds if given; else those of `settings`; else the main table's."""
+        own = settings.seeds if settings else None
         return self._seeds or own or self.pair_seeds(*self.profile.main)
 
     def pair_seeds(self, dataset: str, model: str) -> tuple[int, ...]:
         return self._seeds or self.profile.network(dataset, model).seeds or self.profile.seeds
-
-    def settings_of(self, notebook: str) -> str:
-        return self.profile.settings_of(notebook, self._seeds)
 
     def baseline(self, *pair: str) -> RunSpec:
         """The unregularised run of a (data set, model); by default, of the main table."""
@@ -143,22 +153,24 @@ class Study:
             return [results_frame(specs, probes, None) for specs, probes in requests]
         try:
             self._complete(jobs)
-            frames = [results_frame(specs, probes, self.store) for specs, probes in requests]
+            shipped = shipped_runs(jobs, self.store)
+            frames = [results_frame(*request, self.store, shipped) for request in requests]
         except KeyboardInterrupt as interrupt:
             raise in_one_line(interrupt, INTERRUPTED) from None
         for name, view, digest in {found for job in jobs for found in _sources(job)}:
             self.sources.setdefault(name, {})[view] = digest
         for frame in frames:
-            self.on_results(frame)
+            self._from_layer.update(frame.shipped)
         return frames
 
     def _complete(self, jobs: list[Job]) -> None:
         load_plugins(self.profile.plugins)  # files may have changed while a kernel lived
-        for cached in (load_task, corruptions, weights_identity):
+        for cached in (load_task, absent, corruptions, weights_identity):
             cached.cache_clear()
         seconds, workers = self.profile.checkpoint_seconds, int(os.environ.get("FLATSHARP_JOBS", 0))
         # Weights that turn out to be damaged take the run's other measures with them: look again.
         while missing := missing_jobs(jobs, self.store):
+            print(announce(missing, self.store, workers), flush=True)
             try_parts(missing)
             with LocalExecutor(missing, self.store, seconds, workers) as executor:
                 executor.wait(job.spec for job in missing)
@@ -174,12 +186,6 @@ class Study:
         return stored_model(spec, entry, torch.device("cpu"))
 
 
-def plugin_versions() -> dict[str, dict[str, str]]:
-    """Every plugin's parts as they are now, in the form of `Study.sources`."""
-    parts = (part for table in register.TABLES for part in table.values() if part.file)
-    return {f"{part.kind} {part.name}": {"": str(part.version)} for part in parts}
-
-
 def _sources(job: Job) -> Iterator[tuple[str, str, str]]:
     """What a job reads from users' files: a name, the subset of it, and a digest."""
     data, weights = job.spec.data, job.spec.pretrained
@@ -187,6 +193,5 @@ def _sources(job: Job) -> Iterator[tuple[str, str, str]]:
     if weights:
         yield f"weights {job.spec.model}", Path(weights).name, weights_identity(weights)
     if isinstance(data, Images | Registered):
-        task, folder = load_task(data), Path(vars(data).get("folder") or "").name
-        digest = fingerprint({"train": task.train.digest, "test": task.test.digest})
+        folder, digest = Path(vars(data).get("folder") or "").name, fingerprint(facts(data).digests)
         yield f"data in {data.name}", fingerprint(vars(data) | {"folder": folder}), digest

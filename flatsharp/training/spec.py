@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from flatsharp import register
 from flatsharp.errors import one_of, positive_number, whole_number
 from flatsharp.models.pretrained import IMAGENET
 from flatsharp.register import Part
+from flatsharp.training.identity import facts, fingerprint
 from flatsharp.training.tasks import DataSpec, Registered, Task, load_task
 
 RECIPE_VERSION = 1  # raise it with any change that alters the weights of an existing spec
@@ -50,6 +50,7 @@ class RunSpec:
     criterion: str = "plain"
     criterion_options: Any = ()  # a dict, which is kept as sorted pairs
     loss_checks: int = 8  # in the epoch that ends under `stop_at_loss`
+    adaptive: bool = False  # SAM's radius is relative to each weight's size
     # The profile's name for these settings, and what it compares them with. No part of the run.
     name: str | None = dataclasses.field(default=None, compare=False)
     control: str = dataclasses.field(default="baseline", compare=False)
@@ -67,7 +68,7 @@ class RunSpec:
         settings = self.parts[2].settings(given)
         changed = sorted(k for k in given if (k, settings[k]) not in self.parts[2].defaults.items())
         options = tuple((key, _frozen(key, settings[key])) for key in changed)
-        strengths = map(float, (self.augment, self.weight_decay, self.rho))
+        strengths = map(float, (self.augment, self.weight_decay, self.rho, self.adaptive))
         regularisers = repr((self.optimiser, self.criterion, *strengths))
         if self.named_for not in (None, regularisers):  # a copy with others is another condition
             vars(self).update(name=None, control="baseline")
@@ -92,22 +93,22 @@ class RunSpec:
     def condition(self) -> str:
         """The profile's name for this run; for a spec made by hand, the list of what is on."""
         on = {self.criterion: self.criterion != "plain", "augment": self.augment}
-        on |= {"weight_decay": self.weight_decay > 0, "sam": self.rho > 0}
+        on |= {"weight_decay": self.weight_decay > 0, "asam" if self.adaptive else "sam": self.rho > 0}
         return self.name or "_".join(word for word in on if on[word]) or "baseline"
 
     @property
     def run_id(self) -> str:
         """A hash of the training data's content and of every setting that has an effect."""
-        task = load_task(self.data)
+        data = facts(self.data)
         idle = {"data", "pretrained", "name", "control", "named_for"}
         idle |= {"loss_checks"} if self.stop_at_loss is None else set()
-        idle |= set() if self.rho else {"sam_batch_norm"}
+        idle |= set() if self.rho else {"sam_batch_norm", "adaptive"}
         idle |= set() if self.label_noise else {"label_noise_seed"}
         identity = {key: value for key, value in changed_fields(self).items() if key not in idle}
-        identity |= {"recipe": RECIPE_VERSION, "data": task.train.digest, "outputs": task.outputs}
-        if task.imagenet_statistics:
+        identity |= {"recipe": RECIPE_VERSION, "data": data.digests["train"], "outputs": data.outputs}
+        if data.imagenet_statistics:
             identity["normalise"] = "imagenet"
-        if self.augment and task.augmentation:
+        if self.augment and data.augmentation:
             identity["augment"] = self.augmentation
         if self.pretrained:
             identity["pretrained"] = weights_identity(self.pretrained)
@@ -118,7 +119,7 @@ class RunSpec:
     def augmentation(self) -> object:
         """What identifies the data's augmentation. A plugin's is known by its data set's name."""
         own = isinstance(self.data, Registered)
-        return self.data.name if own else vars(load_task(self.data).augmentation)
+        return self.data.name if own else facts(self.data).augmentation
 
     def task(self) -> Task:
         """The data with the labels that this run trains on."""
@@ -161,12 +162,6 @@ def changed_fields(instance: Any) -> dict[str, Any]:
         for field in dataclasses.fields(instance)
         if getattr(instance, field.name) != field.default
     }
-
-
-def fingerprint(identity: dict[str, Any]) -> str:
-    """Sixteen hex digits for JSON-like content, in which 1 and 1.0 are the same number."""
-    canonical = json.loads(json.dumps(identity), parse_int=float)
-    return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @cache

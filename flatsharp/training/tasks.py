@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -26,6 +26,20 @@ class Examples:
     digest: str
 
 
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """All that ids, keys and rows of results need of a task."""
+
+    digests: dict[str, str]  # of "train" and "test"
+    examples: dict[str, int]
+    shape: tuple[int, ...]  # of one input
+    dtype: str
+    outputs: int
+    loss: str = "cross_entropy"
+    augmentation: dict[str, Any] | bool = False  # its fields; True for a plugin's own kind
+    imagenet_statistics: bool = False
+
+
 @dataclass(frozen=True)
 class Task:
     train: Examples
@@ -35,6 +49,20 @@ class Task:
     images: ImageSet | None = None
     augmentation: Augmentation | None = None
     imagenet_statistics: bool = False
+
+    @cached_property
+    def facts(self) -> Facts:
+        built_in = isinstance(self.augmentation, PadCrop | ResizedCrop)
+        return Facts(
+            digests={"train": self.train.digest, "test": self.test.digest},
+            examples={"train": len(self.train.targets), "test": len(self.test.targets)},
+            shape=tuple(self.train.inputs.shape[1:]),
+            dtype=str(self.train.inputs.dtype).removeprefix("torch."),
+            outputs=self.outputs,
+            loss=self.loss,
+            augmentation=vars(self.augmentation) if built_in else bool(self.augmentation),
+            imagenet_statistics=self.imagenet_statistics,
+        )
 
     def with_label_noise(self, share: float, seed: int) -> "Task":
         """Redraw each training label uniformly with probability `share`.
@@ -188,7 +216,7 @@ class ToyData:
 DataSpec = Images | Registered | Circles | ToyData
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def load_task(data: DataSpec) -> Task:
     """The task of `data`, read once in each process."""
     return data.load()

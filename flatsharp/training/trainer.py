@@ -15,9 +15,10 @@ from flatsharp.models.pretrained import load_pretrained
 from flatsharp.sam import SAM
 from flatsharp.training.criteria import task_loss
 from flatsharp.training.curve import Curve
+from flatsharp.training.identity import facts
 from flatsharp.training.spec import RunSpec
 from flatsharp.training.streams import stream, stream_seed
-from flatsharp.training.tasks import as_inputs, load_task
+from flatsharp.training.tasks import as_inputs
 
 State = dict[str, Tensor]
 Outcome = Literal["finished", "diverged", "missed_target"]
@@ -37,14 +38,14 @@ def default_device() -> torch.device:
 
 def network(spec: RunSpec, device: torch.device) -> nn.Module:
     """The run's architecture, at its seed's random weights."""
-    task = load_task(spec.data)
+    data = facts(spec.data)
     model = build_model(
         spec.model,
-        tuple(task.train.inputs.shape[1:]),
-        task.outputs,
+        data.shape,
+        data.outputs,
         spec.width,
         seed=stream_seed(spec.seed, "weights"),
-        imagenet_statistics=task.imagenet_statistics or spec.pretrained is not None,
+        imagenet_statistics=data.imagenet_statistics or spec.pretrained is not None,
         torchvision_shape=spec.pretrained is not None,
     )
     if spec.parts[0].file:  # a user's model may call `.view`, which channels-last breaks
@@ -100,7 +101,9 @@ class Trainer:
             raise self._maker.error('must keep its rate as "lr" in its groups, for the schedule')
         self._rates = [group.get("lr", spec.learning_rate) for group in self.base.param_groups]
         guarded = self.model if spec.sam_batch_norm == "first_pass" else None
-        self.optimiser: Any = SAM(self.base, rho=spec.rho, model=guarded) if spec.rho else self.base
+        self.optimiser: Any = self.base
+        if spec.rho:
+            self.optimiser = SAM(self.base, spec.rho, model=guarded, adaptive=spec.adaptive)
 
         self.sizes = batch_sizes(len(self.inputs), spec.batch_size)
         self.step, self.steps = 0, spec.epochs * len(self.sizes)

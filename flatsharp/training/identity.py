@@ -1,0 +1,103 @@
+"""Hashes of settings, and the facts about data that ids, keys and rows of results rest on.
+
+The facts of a public data set are known before it is on disk, so nothing is downloaded to look a
+run up or to say how long it would take.
+"""
+
+import hashlib
+import json
+import warnings
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from flatsharp import register
+from flatsharp.data.catalogue import PUBLISHED
+from flatsharp.errors import DataWarning
+from flatsharp.locations import SHIPPED
+from flatsharp.training.tasks import DataSpec, Facts, Images, Registered, load_task
+
+RECORDS = SHIPPED / "paper/laptop/records"
+
+
+def fingerprint(identity: dict[str, Any]) -> str:
+    """Sixteen hex digits for JSON-like content, in which 1 and 1.0 are the same number."""
+    canonical = json.loads(json.dumps(identity), parse_int=float)
+    return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def facts(data: DataSpec) -> Facts:
+    """The facts of `data`: read from it where it is on disk."""
+    return absent(data) or load_task(data).facts
+
+
+def fetch(data: DataSpec) -> None:
+    """Get `data` on disk, or fail. Its facts are then its own."""
+    if absent(data):
+        load_task(data)
+        absent.cache_clear()
+
+
+@cache
+def absent(data: DataSpec) -> Facts | None:
+    """What stands in for the facts of data that has yet to be downloaded; None for any other."""
+    known = recorded(data)
+    if not known and not (isinstance(data, Images) and data.name in PUBLISHED):
+        return None
+    from flatsharp.data._readers.lookup import find_dataset, roots
+
+    if not isinstance(data, Images):
+        files = _manifest()[data_key(data)]["files"]
+        return None if all(any((r / file).exists() for r in roots()) for file in files) else known
+    if data.folder is None and not find_dataset(data.name):
+        return known or _published(data)
+    try:
+        load_task(data)
+    except ValueError:  # a sample that is too small, say: the data that is asked for is not there
+        if known and data.folder is None:
+            return known
+        raise
+    return None
+
+
+def _published(data: Images) -> Facts:
+    """The sizes that a download would give, under digests that no stored run has."""
+    whole = PUBLISHED[data.name]
+    train = whole.classes * (data.train_per_class or whole.per_class["train"])
+    test = whole.classes * (data.test_per_class or whole.per_class["test"])
+    side, digest = data.image_size or whole.side, f"{data} is not on disk"
+    return Facts(
+        digests={"train": digest, "test": digest},
+        examples={"train": train, "test": test},
+        shape=(3, side, side),
+        dtype="uint8",
+        outputs=whole.classes,
+    )
+
+
+def recorded(data: DataSpec) -> Facts | None:
+    """The facts of `data` when the shipped runs were trained on it."""
+    if isinstance(data, Images | Registered) and (entry := _manifest().get(data_key(data))):
+        return replace(Facts(**entry["facts"]), shape=tuple(entry["facts"]["shape"]))
+    return None
+
+
+def data_key(data: Images | Registered) -> str:
+    """The data's name in `data.json`. A plugin's holds only for the text that the plugin had."""
+    given = {k: v for k, v in vars(data).items() if k != "folder" and v is not None and v is not False}
+    file = register.dataset[data.name].file if isinstance(data, Registered) else None
+    if file and file.is_file():
+        given["plugin"] = fingerprint({"lines": file.read_text("latin-1").split("\n")})
+    return " ".join(f"{key}={value}" for key, value in given.items())
+
+
+@cache
+def _manifest() -> dict[str, Any]:
+    try:
+        content = json.loads((RECORDS / "data.json").read_bytes())
+        if content["checksum"] == fingerprint(content["data"]):
+            return content["data"]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    warnings.warn(f"{RECORDS / 'data.json'} is damaged, and not used", DataWarning, stacklevel=1)
+    return {}
