@@ -91,12 +91,7 @@ class Probe:
             "data": facts(spec.data).digests[self.view.split],
         }
         chosen = isinstance(spec.data, Registered) or vars(spec.data).get("padding") is not None
-        if (
-            chosen
-            and "augmentation" in view
-            and not spec.augment
-            and facts(spec.data).augmentation
-        ):
+        if chosen and "augmentation" in view and not spec.augment and facts(spec.data).augmentation:
             identity["augment"] = spec.augmentation  # which only an augmented run's id holds
         if self.part.needs == "corruptions" and not absent(spec.data):
             identity["corruptions"] = corruptions(spec.data, per_class).key

@@ -75,7 +75,10 @@ def print_plan(
         print(f"On Slurm: {len(packs)} task(s), {sum(each.gpu for each in packs)} with a GPU.")
     halved = [s for s in costs if s.precision == "bfloat16"]
     for (data, model), spec in {(s.data.name, s.model): s for s in halved}.items():
-        if (ratio := step_seconds(spec, device) / step_seconds(spec.replace(precision="float32"), device)) > SLOWER:
+        if (
+            ratio := step_seconds(spec, device)
+            / step_seconds(spec.replace(precision="float32"), device)
+        ) > SLOWER:
             print(
                 f"bfloat16 is slower here: a step of {model} on {data} takes {ratio:.1f} times as "
                 "long as with `precision: float32`."

@@ -17,17 +17,22 @@ _OUTCOME = ["train_examples", "test_examples", "batches", "outcome", "epochs_tra
 
 
 def results_frame(
-    specs: Sequence[RunSpec], probes: Sequence[Probe], store: Store | None, shipped: Collection[str] = ()
+    specs: Sequence[RunSpec],
+    probes: Sequence[Probe],
+    store: Store | None,
+    shipped: Collection[str] = (),
 ) -> pd.DataFrame:
     """One row for each spec: its settings, its outcome and a column for each probe.
 
     A measure that was not taken or not finite is NaN, and its row stays. `<column>_stderr`,
     `_converged`, `_detail` and `_left_out` appear for the measures that have them, and
     `curve_detail` holds the learning curve. `<column>_unit` appears where a column does not name
-    its measure. The runs whose ids are in `shipped` are read from the shipped records. With no store,
-    the rows hold only their settings.
+    its measure. The runs whose ids are in `shipped` are read from the shipped records. With no
+    store, the rows hold only their settings.
     """
-    rows = [_settings(spec) | (_stored(spec, probes, store, shipped) if store else {}) for spec in specs]
+    rows = [
+        _settings(spec) | (_stored(spec, probes, store, shipped) if store else {}) for spec in specs
+    ]
     frame = pd.DataFrame(rows, columns=None if rows else _SETTINGS)
     columns = [probe.column for probe in probes]
     frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *_OUTCOME, *columns])))

@@ -45,7 +45,7 @@ class Study:
         planning: Callable[[list[Job]], None] | None = None,
     ) -> None:
         self.profile, self._seeds, self._planning = profile, seeds, planning
-        layer = getattr(profile, "shipped", False) and os.environ.get("FLATSHARP_FRESH") != "1"
+        layer = profile.shipped and os.environ.get("FLATSHARP_FRESH") != "1"
         self.store = Store(store.root if store else None, shipped=layer)
         self.sources: dict[str, dict[str, str]] = {}  # digests of the data and plugins in use
         self._from_layer: set[bool] = set()  # of the runs read so far, by this study or its copies

@@ -84,7 +84,9 @@ def recorded(data: DataSpec) -> Facts | None:
 
 def data_key(data: Images | Registered) -> str:
     """The data's name in `data.json`. A plugin's holds only for the text that the plugin had."""
-    given = {k: v for k, v in vars(data).items() if k != "folder" and v is not None and v is not False}
+    given = {
+        k: v for k, v in vars(data).items() if k != "folder" and v is not None and v is not False
+    }
     file = register.dataset[data.name].file if isinstance(data, Registered) else None
     if file and file.is_file():
         given["plugin"] = fingerprint({"lines": file.read_text("latin-1").split("\n")})

@@ -93,7 +93,10 @@ class RunSpec:
     def condition(self) -> str:
         """The profile's name for this run; for a spec made by hand, the list of what is on."""
         on = {self.criterion: self.criterion != "plain", "augment": self.augment}
-        on |= {"weight_decay": self.weight_decay > 0, "asam" if self.adaptive else "sam": self.rho > 0}
+        on |= {
+            "weight_decay": self.weight_decay > 0,
+            "asam" if self.adaptive else "sam": self.rho > 0,
+        }
         return self.name or "_".join(word for word in on if on[word]) or "baseline"
 
     @property
@@ -105,7 +108,11 @@ class RunSpec:
         idle |= set() if self.rho else {"sam_batch_norm", "adaptive"}
         idle |= set() if self.label_noise else {"label_noise_seed"}
         identity = {key: value for key, value in changed_fields(self).items() if key not in idle}
-        identity |= {"recipe": RECIPE_VERSION, "data": data.digests["train"], "outputs": data.outputs}
+        identity |= {
+            "recipe": RECIPE_VERSION,
+            "data": data.digests["train"],
+            "outputs": data.outputs,
+        }
         if data.imagenet_statistics:
             identity["normalise"] = "imagenet"
         if self.augment and data.augmentation:

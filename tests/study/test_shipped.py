@@ -1,0 +1,128 @@
+"""The shipped records: a read-only layer that needs no data."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+from benchmarks import ship_data
+from flatsharp._compute import store as store_module
+from flatsharp._compute.estimate import announce
+from flatsharp._compute.jobs import Job, merge, missing_jobs, perform, shipped_runs
+from flatsharp._compute.probe import Probe, View
+from flatsharp._compute.shipped import Shipped
+from flatsharp._compute.store import LAYER, Store
+from flatsharp.errors import DataWarning
+from flatsharp.study.profile_files import load_profile
+from flatsharp.study.study import Study
+from flatsharp.training import Images, RunSpec, identity, load_task
+
+SPEC = RunSpec(Images("digits", train_per_class=2, test_per_class=2), "resnet18", 2, 1, 10, 0.01)
+LOSS, NORM = Probe("loss", "loss"), Probe("weight_norm", "weight_norm")
+ACCURACY = Probe("accuracy", "top1", View("test"))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered():
+    yield
+    for cached in (identity._manifest, identity.absent, load_task):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def laptop(tmp_path):
+    return Study(load_profile("laptop"), store=Store(tmp_path / "store"))
+
+
+@pytest.fixture
+def layer(tmp_path, monkeypatch):
+    """Records of two seeds: one in an archive, and one in a folder."""
+    for seed, name in enumerate(["packed", "records"]):
+        perform(
+            merge([Job(SPEC.replace(seed=seed), (LOSS, ACCURACY))])[0], Store(tmp_path / name), 60
+        )
+    with tarfile.open(tmp_path / "records.tar.xz", "w:xz") as tar:
+        tar.add(tmp_path / "packed/runs", "runs")
+    monkeypatch.setattr(store_module, "LAYER", Shipped(tmp_path / "records"))
+    return tmp_path / "records"
+
+
+def test_the_main_table_is_read_with_no_data_and_nothing_is_written(laptop, monkeypatch):
+    monkeypatch.setattr("flatsharp.data.corrupted.version", lambda name: "99.9", raising=False)
+    probes = laptop.probes("fisher_rao", "corruption_accuracy")
+    runs = laptop.results(laptop.conditions(range(10)), probes)
+    assert len(runs) == 60 and runs.shipped.all() and laptop.changed().only_shipped
+    assert set(zip(runs.train_examples, runs.test_examples, strict=True)) == {(3000, 2000)}
+    assert runs[["loss", "fisher_rao", "corruption_accuracy"]].notna().all(axis=None)
+    assert laptop.sources["data in cifar10"]["192c6151ff5cf20c"] == "56c59beec7fe6200"
+    assert not laptop.store.root.exists()
+
+
+def test_every_shipped_run_has_its_id_with_no_data(laptop):
+    for run_id, run in LAYER.runs.items():
+        assert RunSpec.from_json(run.record()["spec"]).run_id == run_id
+    assert identity.facts(Images("cifar10", require_full=True)).examples["train"] == 50_000
+
+
+def test_new_work_is_announced_with_no_data(laptop):
+    spec, probes = laptop.baseline(), (laptop.probe("uncertainty"),)
+    more = spec.replace(data=Images("cifar100", train_per_class=7))
+    jobs = [Job(each, probes) for each in (spec, spec.replace(seed=77), more)]
+    jobs = [Job.from_json(json.loads(json.dumps(job.to_json(sealed=False)))) for job in jobs]
+    assert laptop.is_shipped(spec, [LOSS]) and not laptop.is_shipped(spec, probes)
+    assert not laptop.is_shipped(more, [LOSS])
+    text = announce(missing_jobs(jobs, laptop.store), laptop.store, 1)
+    assert "3 run(s) to measure, 3 of them to train first (1 are shipped runs" in text
+    assert "cifar10, cifar100 must be downloaded" in text
+
+
+def test_only_a_shipped_profile_has_the_layer_and_not_when_fresh(laptop, monkeypatch):
+    assert laptop.store.shipped and not Study(load_profile("quick")).store.shipped
+    monkeypatch.setenv("FLATSHARP_FRESH", "1")
+    assert not Study(load_profile("laptop")).is_shipped(laptop.baseline(), [LOSS])
+
+
+def test_a_run_comes_whole_from_one_place(layer, laptop, capsys):
+    study, other = Study(laptop.profile, store=laptop.store), SPEC.replace(seed=1)
+    before = {path: path.read_bytes() for path in layer.rglob("*.json")}
+    first, second = study.gather(([SPEC, other], [LOSS, ACCURACY]), ([other], [NORM]))
+    assert (list(first.shipped), list(second.shipped)) == ([True, False], [False])
+    assert "1 are shipped runs" in capsys.readouterr().out and not study.only_shipped
+    assert study.store.entry(other.run_id).result(other, LOSS)["value"] == first.loss[1]
+    assert set(first.top1_unit) == {"difference"} and "loss_unit" not in first
+    assert before == {path: path.read_bytes() for path in layer.rglob("*.json")}
+    assert missing_jobs([Job(SPEC)], study.store), "the records have no weights"
+
+
+@pytest.mark.parametrize("name", ["records.tar.xz", "records/runs/*/run.json", "records/**/loss-*"])
+def test_damaged_records_are_named_and_not_used(layer, name):
+    (path,) = layer.parent.glob(name)
+    content = path.read_bytes()
+    path.write_bytes(content[:-30] if "tar" in name else content.replace(b'ds": ', b'ds": -'))
+    jobs = [Job(SPEC.replace(seed=seed), (LOSS,)) for seed in (0, 1)]
+    with pytest.warns(DataWarning, match=f"{path.name} is damaged"):
+        held = shipped_runs(jobs, Store(layer.parent / "own", shipped=True))
+    assert held == {SPEC.replace(seed=int("tar" in name)).run_id}
+
+
+def test_edited_facts_are_named_and_not_used(tmp_path, monkeypatch):
+    text = (identity.RECORDS / "data.json").read_text()
+    (tmp_path / "data.json").write_text(text.replace("50000", "50001"))
+    monkeypatch.setattr(identity, "RECORDS", tmp_path)
+    identity._manifest.cache_clear()
+    with pytest.warns(DataWarning, match="data.json is damaged"):
+        assert identity.recorded(Images("cifar10", require_full=True)) is None
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_other_data_on_disk_is_trained_on_anew(layer, monkeypatch, split):
+    shutil.copy(identity.RECORDS / "data.json", layer)
+    monkeypatch.setattr(identity, "RECORDS", layer)
+    monkeypatch.setattr(ship_data, "MANIFEST", layer / "data.json")
+    ship_data.add(SPEC.data)
+    identity._manifest.cache_clear()
+    store, jobs = Store(layer.parent / "own", shipped=True), [Job(SPEC, (LOSS,))]
+    assert not missing_jobs(jobs, store)
+    load_task(SPEC.data).facts.digests[split] = "other"
+    assert "digits on disk differs" in announce(missing_jobs(jobs, store), store, 1)
