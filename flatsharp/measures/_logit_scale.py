@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.output_layer import are_logits
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def logit_scale_of(objective: Objective) -> LogitScale:
         return objective.outputs_and_targets(0)[0]
 
     def watch(layer: nn.Module, _: Any, result: Any) -> None:
-        if isinstance(result, Tensor) and _same(result, expected):
+        if are_logits(result, expected):
             layers.append(layer)
 
     expected = logits()
@@ -54,19 +55,9 @@ def logit_scale_of(objective: Objective) -> LogitScale:
         way = LogitScale(layer, in_weights=plain)
         for each in (way, replace(way, in_weights=False)):  # the weights may be tied to others
             with each.at(0.5):
-                if _same(2 * logits(), expected):
+                if are_logits(2 * logits(), expected):
                     return each
     raise NotApplicableError(
         "no layer's result is the model's logits: end the model with such a layer, and leave any "
         "sigmoid or softmax to the loss"
     )
-
-
-def _same(found: Tensor, logits: Tensor) -> bool:
-    """Whether these are the logits, but for a shift of each row as in a log-softmax."""
-    if found.numel() != logits.numel():
-        return False
-    difference = found.reshape(logits.shape).to(logits) - logits
-    if logits.ndim == 2 and logits.shape[1] > 1:
-        difference -= difference.mean(1, keepdim=True)
-    return bool(difference.abs().max() <= 1e-4 * logits.abs().max())

@@ -11,7 +11,7 @@ from scipy.linalg import eigh_tridiagonal
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor
 
-from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
+from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures.results import Measurement
 
 LEAST_STEPS = 5  # before these, a narrow bulk of eigenvalues can pass for the top one
@@ -36,7 +36,7 @@ class Lanczos:
         self.vector /= self.vector.norm()
         self._previous, self._size = torch.zeros_like(self.vector), 0.0
         self.alphas: list[float] = []
-        self.betas = [0.0]
+        self.betas, self.exhausted = [0.0], False
 
     def advance(self, product: Tensor) -> None:
         """Take one step, in the memory of `product`."""
@@ -48,7 +48,7 @@ class Lanczos:
                 "own, or one of its operations has a wrong second derivative"
             )
         product.sub_(self._previous, alpha=beta)
-        self.alphas.append(finite(float(product @ self.vector)))
+        self.alphas.append(float(product @ self.vector))
         self.betas.append(float(product.sub_(self.vector, alpha=self.alphas[-1]).norm()))
         self.nodes, vectors = eigh_tridiagonal(self.alphas, self.betas[1:-1])
         self.weights = vectors[0] ** 2
@@ -81,18 +81,12 @@ def lanczos_top(times: Times, start: Tensor, tolerance: float, steps: Iterable[i
     return Measurement(float(run.nodes[-1]), converged=bool(run.settled(tolerance)))
 
 
-def quadrature(
-    times_each: Callable[[list[Tensor]], list[Tensor]], starts: list[Tensor], steps: Iterable[int]
-) -> list[Lanczos]:
-    """Runs in step with each other. Each one's nodes and weights are the Gauss rule for the
-    spectrum as its start sees it (Golub and Welsch, 1969)."""
-    runs = live = [Lanczos(start) for start in starts]
-    for _ in steps:
-        for run, product in zip(live, times_each([run.vector for run in live]), strict=True):
-            run.advance(product)
-        if not (live := [run for run in live if not run.exhausted]):
-            break
-    return runs
+def quadrature(times: Times, start: Tensor, steps: int) -> np.ndarray:
+    """Gauss nodes and weights for the spectrum as `start` sees it (Golub and Welsch, 1969)."""
+    run = Lanczos(start)
+    while len(run.alphas) < steps and not run.exhausted:
+        run.advance(times(run.vector))
+    return np.stack([run.nodes, run.weights])
 
 
 def top_eigenpairs(
@@ -186,16 +180,7 @@ def hutchinson(forms: Iterable[float], tolerance: float | None) -> Measurement:
         return replace(mean, converged=mean.stderr <= tolerance * abs(mean.value))
 
     for form in forms:
-        values.append(finite(form))
+        values.append(form)
         if tolerance is not None and len(values) % ROUND == 0 and estimate().converged:
             break
     return estimate()
-
-
-def finite(value: float) -> float:
-    """Refuse a number made of second derivatives that are not finite."""
-    if not math.isfinite(value):
-        raise NonFiniteError(
-            "the second derivatives are not finite: look for a root, norm or power taken at zero"
-        )
-    return value

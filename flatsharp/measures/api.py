@@ -87,7 +87,7 @@ def measure(
 
     with objective_of(model, data, loss, seed, progress) as objective:
         shared = {name: settings.get(name, {}) for name in names if name in ONE_PASS}
-        objective.progress.label = ", ".join(shared)
+        objective.label = ", ".join(shared)
         first = one_pass(objective, shared, layer) if shared else Report({})
         for name in sorted(names, key=lambda name: name not in shared):  # cheap refusals first
             try:
@@ -128,7 +128,7 @@ def _part(name: str) -> Part:
 
 
 def _compute(objective: Objective, part: Part, seed: int, options: dict[str, Any]) -> Measurement:
-    objective.progress.label = part.name
+    objective.label = part.name
     if part.takes == "objective":
         return part(objective, *[stream(seed, part.name)] * part.random, **options)
     # A user's function gets a model and batches of its own, and may change or differentiate them.

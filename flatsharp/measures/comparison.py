@@ -7,15 +7,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from scipy.optimize import brentq
-from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch import nn
 
 from flatsharp.errors import whole_number
 from flatsharp.measures._logit_scale import LogitScale, logit_scale_of
-from flatsharp.measures._objective.batches import map_tensors, warn_of_shards
+from flatsharp.measures._objective.batches import is_one_batch, read_batches
 from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.losses import LossFunction
 from flatsharp.measures._objective.objective import objective_of
@@ -64,7 +62,10 @@ def compare(
     if not isinstance(equal_loss, bool):
         raise TypeError(f"equal_loss must be True or False, not {equal_loss!r}")
     names = None if measures is None else ["loss", *_names(measures)]
-    data = _one_draw(data, whole_number("seed", seed, 0))
+    if not is_one_batch(data):  # one draw serves all
+        draw = derived_seed(whole_number("seed", seed, 0), "data")
+        with seeded_globals(draw, [torch.default_generator]):
+            data = read_batches(data, need_targets=loss != "model")
     take = partial(measure, data=data, loss=loss, seed=seed, options=options, progress=progress)
     losses, ways, scales, reports = {}, {}, dict.fromkeys(models, 1.0), {}
     for name, model in models.items() if equal_loss else ():
@@ -94,17 +95,6 @@ def compare(
     )
     frame.attrs["reports"] = reports
     return frame
-
-
-def _one_draw(data: Any, seed: int) -> Any:
-    """The batches that `measure` would read, in a form that can be read again."""
-    single = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    held = list | tuple | Mapping | Tensor | np.ndarray | str
-    if single or isinstance(data, held) or not isinstance(data, Iterable):
-        return data  # fixed already, or for `measure` to refuse
-    warn_of_shards(data)
-    with seeded_globals(derived_seed(seed, "data"), [torch.default_generator]):
-        return [map_tensors(lambda tensor: tensor.detach().clone(), batch) for batch in data]
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def input_jacobian_norm(objective: Objective) -> Measurement:
         if index == 0:
             objective.audit.require_input_derivatives()
         squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
-        for label in objective.progress.range(len(totals)):
+        for label in objective.steps(len(totals)):
             (row,) = gradients([totals[label]], [inputs], keep=True)
             squares += row.double().square().reshape(len(inputs), -1).sum(1)
         sums.append(squares.sqrt().sum())
@@ -71,7 +71,7 @@ def boundary_crossings(
     shares = torch.linspace(0, 1, points, dtype=objective.dtype, device=objective.device)
     shares = shares.view(-1, *[1] * (features[0].ndim - 1))
     rows, crossings = max(16, *map(len, features)), []
-    for pair in objective.progress.range(pairs):
+    for pair in objective.steps(pairs):
         ends = (places[int(firsts[pair])], places[int(seconds[pair])])
         start, end = (objective.placed(features[index][row]) for _, index, row in ends)
         scores = [class_scores(objective, start.lerp(end, part)) for part in shares.split(rows)]

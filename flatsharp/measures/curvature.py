@@ -3,25 +3,29 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator
-from torch import Tensor, nn
+from torch import nn
 
 from flatsharp.errors import positive_number, whole_number
+from flatsharp.measures._objective.batches import map_tensors
 from flatsharp.measures._objective.fast_layers import fast_layers
-from flatsharp.measures._objective.keeping import KeptObjective
 from flatsharp.measures._objective.losses import LossFunction
-from flatsharp.measures._objective.objective import Objective
+from flatsharp.measures._objective.objective import Objective, measuring, objective_of
 from flatsharp.measures._objective.randomness import normal_like, stream
-from flatsharp.measures._spectrum import finite, quadrature, top_eigenpairs
+from flatsharp.measures._objective.state import Outfit
+from flatsharp.measures._spectrum import quadrature, top_eigenpairs
 from flatsharp.measures.hessian import Hessian, signs
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+
+CHANGED = "the model or the loss function has changed since this was made, in {}: make it again"
 
 
 def hessian(
@@ -44,7 +48,9 @@ def hessian(
     >>> h.eigenpairs(2)[0]
     array([4., 1.])
     """
-    return Curvature(KeptObjective(model, data, loss, seed, progress), seed)
+    data = map_tensors(lambda tensor: tensor.detach().clone(), data)  # loaders' are copied too
+    with objective_of(model, data, loss, seed, progress) as objective:
+        return Curvature(objective, seed)
 
 
 class Curvature:
@@ -55,44 +61,47 @@ class Curvature:
         size: d, the length of θ.
     """
 
-    def __init__(self, kept: KeptObjective, seed: int) -> None:
-        self._kept, self._seed = kept, seed
+    def __init__(self, objective: Objective, seed: int) -> None:
+        self._objective, self._seed = objective, seed
+        self._first_loss = float(objective.losses(0).sum())
+        with objective.twice_differentiable():  # its checks read the user's own weights
+            self.size = len(objective.theta)
+        names = {id(weight): name for name, weight in objective.model.named_parameters()}
+        self.shapes = {names[id(weight)]: weight.shape for weight in objective.weights}
+        self._outfit = Outfit(objective.model)
+        self._classes = [*map(type, self._outfit.modules)]
         self._densities: dict[tuple[int, int], np.ndarray] = {}
-        self.shapes, self.size = kept.shapes, len(kept.objective.theta)
 
     def __repr__(self) -> str:
         return f"<Hessian of {self.size:,} weights in {len(self.shapes)} parameters>"
 
     @contextmanager
     def _working(self, label: str) -> Iterator[Objective]:
-        with (
-            self._kept.resumed(label) as objective,
-            objective.twice_differentiable(),
-            fast_layers(objective.model),
-        ):
-            yield objective
+        """Borrow the model again, as it was then. It and torch are as they are now on exit."""
+        if [*map(type, self._outfit.modules)] != self._classes:
+            raise ValueError(CHANGED.format("the class of a layer"))
+        objective = self._objective
+        with self._outfit.worn(), measuring(objective.model, self._seed):
+            if not math.isclose(objective.losses(0).sum(), self._first_loss, rel_tol=1e-4):
+                raise ValueError(CHANGED.format("something other than weights and buffers"))
+            objective.label = label
+            with objective.twice_differentiable(), fast_layers(objective.model):
+                yield objective
 
     @property
     def operator(self) -> LinearOperator:
         """v ↦ ∇²L·v, for SciPy's solvers. Its type is the one in which the model is measured."""
-        products, theta = Hessian(self._kept.objective), self._kept.objective.theta
+        products, theta = Hessian(self._objective), self._objective.theta
         dtype = theta[:0].cpu().numpy().dtype
 
         def times(array: np.ndarray) -> np.ndarray:
             if np.iscomplexobj(array) or not np.isfinite(array := np.asarray(array)).all():
                 raise ValueError("the operator takes real, finite vectors")
-            result = np.empty(array.shape, np.result_type(array, dtype))
-            columns, step = result.reshape(self.size, -1).T, products.together
-            columns[:] = array.reshape(self.size, -1).T
             with self._working(""):
-                for first in range(0, len(columns), step):
-                    part = columns[first : first + step]
-                    found = products.times_each(list(torch.tensor(part).to(theta)))
-                    part[:] = torch.stack(found).cpu().numpy()
-            finite(result.sum())
-            return result
+                product = products.times(torch.tensor(array.reshape(-1).copy()).to(theta))
+            return product.cpu().numpy().astype(np.result_type(array, dtype))
 
-        return LinearOperator((self.size,) * 2, times, times, times, dtype, times)
+        return LinearOperator((self.size,) * 2, times, times, dtype=dtype)
 
     def eigenpairs(self, k: int = 1, tolerance: float = 1e-3) -> tuple[np.ndarray, np.ndarray]:
         """The k algebraically largest eigenvalues, largest first, and d × k unit eigenvectors.
@@ -102,15 +111,8 @@ class Curvature:
         k, tolerance = whole_number("k", k, 1, self.size), positive_number("tolerance", tolerance)
         generator = stream(self._seed, "eigenpairs")
         with self._working("eigenpairs") as objective:
-            products = Hessian(objective)
-
-            def times(vector: Tensor) -> Tensor:
-                finite(float((product := products.times(vector)).sum()))
-                return product
-
-            values, vectors = top_eigenpairs(
-                times, lambda: normal_like(objective.theta, generator), k, tolerance
-            )
+            draw = partial(normal_like, objective.theta, generator)
+            values, vectors = top_eigenpairs(Hessian(objective).times, draw, k, tolerance)
         return values.copy(), np.ascontiguousarray(vectors)
 
     def density(self, draws: int = 10, steps: int = 50) -> tuple[np.ndarray, np.ndarray]:
@@ -121,16 +123,12 @@ class Curvature:
         key = draws, steps = whole_number("draws", draws), whole_number("steps", steps)
         if key not in self._densities:
             generator = stream(self._seed, "density")
-            rules: list[np.ndarray] = []
             with self._working("density") as objective:
-                products = Hessian(objective)
-                while many := range(min(products.together, draws - len(rules))):
-                    starts = [signs(objective.theta, generator) for _ in many]
-                    runs = quadrature(products.times_each, starts, objective.progress.range(steps))
-                    rules += [np.stack([run.nodes, run.weights / draws]) for run in runs]
-            self._densities[key] = np.hstack(rules)
+                times = Hessian(objective).times
+                starts = (signs(objective.theta, generator) for _ in objective.steps(draws))
+                self._densities[key] = np.hstack([quadrature(times, v, steps) for v in starts])
         nodes, weights = self._densities[key]
-        return np.sort(nodes), weights[np.argsort(nodes)]
+        return np.sort(nodes), weights[np.argsort(nodes)] / draws
 
     def traces(self, draws: int = 100) -> "pd.DataFrame":
         """The trace of each parameter's own block: a row by name, with `value` and `stderr`.
@@ -141,10 +139,8 @@ class Curvature:
 
         draws = whole_number("draws", draws, 2)
         with self._working("traces") as objective:
-            forms = np.stack(
-                [*Hessian(objective).forms(stream(self._seed, "hessian_trace"), draws)]
-            )
-        finite(forms.sum())
+            terms = Hessian(objective).forms(stream(self._seed, "hessian_trace"), draws)
+            forms = np.array([[float(p.sum()) for p in objective.unflatten(t)] for t in terms])
         return pd.DataFrame(
             {"value": forms.mean(0), "stderr": forms.std(0, ddof=1) / math.sqrt(draws)},
             index=pd.Index(list(self.shapes), name="parameter"),

@@ -25,8 +25,6 @@ class FisherRao(OnePass):
 
     def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
         super().__init__(objective, named)
-        if objective.loss.whole:
-            raise NotApplicableError(objective.loss.whole)
         self._depth = len(_layers(objective.model))
         self.note = f"K = {self._depth}"
         if not self._depth:

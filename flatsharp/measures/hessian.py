@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from flatsharp import register
 from flatsharp.errors import positive_number
+from flatsharp.measures._objective.checks import NonFiniteError
 from flatsharp.measures._objective.derivatives import gradients, graph_nodes
 from flatsharp.measures._objective.fast_layers import fast_layers, gradient_graph
 from flatsharp.measures._objective.objective import Objective
@@ -54,23 +54,21 @@ class Hessian:
         results = [torch.empty_like(vector, dtype=torch.float64) for vector in vectors]
         for result, (_, total) in zip(results, room, strict=True):
             torch._foreach_copy_(objective.unflatten(result), total)
+            if not math.isfinite(result.sum()):
+                raise NonFiniteError(
+                    "the second derivatives are not finite: look for a root, norm or power of 0"
+                )
         return [result.div_(objective.count) for result in results]
 
-    def forms(self, generator: torch.Generator, draws: int) -> Iterator[np.ndarray]:
-        """For each draw of random signs v, the terms of vᵀ·H·v summed by parameter."""
-        objective, together = self._objective, self.together
-        for done in objective.progress.range(draws):
+    def forms(self, generator: torch.Generator, draws: int) -> Iterator[Tensor]:
+        """For each draw of random signs v, the terms of vᵀ·H·v."""
+        theta = self._objective.theta
+        together = min(max(2**25 // len(theta), 1), 10)  # they fit in about half a gigabyte
+        for done in self._objective.steps(draws):
             if done % together == 0:
-                many = range(min(together, draws - done))
-                probes = [signs(objective.theta, generator) for _ in many]
+                probes = [signs(theta, generator) for _ in range(min(together, draws - done))]
                 terms = map(Tensor.mul_, self.times_each(probes), probes)
-                sums = [torch.stack([*map(torch.sum, objective.unflatten(t))]) for t in terms]
-            yield sums[done % together].cpu().numpy()
-
-    @property
-    def together(self) -> int:
-        """How many vectors to take at once: they fit in about half a gigabyte."""
-        return min(max(2**25 // len(self._objective.theta), 1), 10)
+            yield next(terms)
 
     def _gradient(self, index: int) -> list[Tensor]:
         objective = self._objective
@@ -115,7 +113,7 @@ def hessian_top_eigenvalue(
     """The algebraically largest eigenvalue of ∇²L."""
     start = normal_like(objective.theta, generator)
     with objective.twice_differentiable(), fast_layers(objective.model):
-        steps = objective.progress.range(max_iterations)
+        steps = objective.steps(max_iterations)
         return lanczos_top(Hessian(objective).times, start, tolerance, steps)
 
 

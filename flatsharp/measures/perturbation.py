@@ -72,7 +72,7 @@ def adaptive_sharpness_worst(
     # At an exact minimum the gradient points nowhere, so the first step is to a random corner.
     direction = torch.where(gradient == 0, normal_like(gradient, generator), gradient).sign()
     best, position, length = base, torch.zeros_like(radius), 2.0
-    for _ in objective.progress.range(steps):
+    for _ in objective.steps(steps):
         trial = (position + length * direction.to(position)).clamp(-1, 1)
         if torch.equal(trial, position):  # a corner from which every slope leads outwards
             break
@@ -105,7 +105,7 @@ def _random_changes(
         return noise
 
     base, changes = objective.base_loss, []
-    for _ in objective.progress.range(draws):
+    for _ in objective.steps(draws):
         with objective.displaced(step()):
             changes.append(_finite(objective.mean_loss()) - base)
     return changes

@@ -20,7 +20,7 @@ from flatsharp import register
 from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.derivatives import gradients
 from flatsharp.measures._objective.objective import Objective
-from flatsharp.measures._objective.output_layer import LayerCall, find_output_layer
+from flatsharp.measures._objective.output_layer import LayerCall, are_logits, find_output_layer
 from flatsharp.measures._objective.torch_losses import TorchLoss
 from flatsharp.measures.loss import OnePass
 from flatsharp.measures.results import Measurement
@@ -63,7 +63,7 @@ class RelativeFlatness(OnePass):
                 total = loss.apart(outputs, targets).sum()
                 loss.require_derivatives(2)
                 curvature = _curvature_by_autograd(total, call.result, weight.double())
-        elif call.gives(outputs):
+        elif are_logits(call.result, outputs):
             curvature = _softmax_curvature(outputs.detach().to(weight.device), weight)
             if isinstance(loss, TorchLoss):  # −Σ m_c·log p_c has Σ m_c times that curvature
                 mass = loss.each(torch.zeros_like(outputs), targets) / math.log(len(weight))

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 from flatsharp import Measurement, Report, measure, measures
 from flatsharp.measures import MEASURES, NonFiniteError
-from flatsharp.measures._objective import progress
+from flatsharp.measures._objective import objective
 
 X, Y = torch.linspace(-1, 1, 40).view(10, 4), torch.arange(10) % 3
 
@@ -67,7 +67,7 @@ def test_a_report_shows_small_values_failures_and_reasons():
     [(None, 1e9, False), (None, 0, True), (False, 0, False), (True, 1e9, True)],
 )
 def test_progress(mlp, data, capsys, monkeypatch, show, patience, shown):
-    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.setattr(objective, "PATIENCE", patience)
     measure(mlp, data, "sam_sharpness", progress=show)
     assert ("sam_sharpness" in capsys.readouterr().err) == shown
 

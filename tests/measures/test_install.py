@@ -17,7 +17,7 @@ import importlib.util, sys, torch, flatsharp
 from flatsharp.measures import MEASURES
 
 assert flatsharp.__file__.startswith(sys.prefix)
-assert not any(map(importlib.util.find_spec, ["pandas", "matplotlib", "torchvision", "tqdm"]))
+assert not any(map(importlib.util.find_spec, ["pandas", "matplotlib", "torchvision"]))
 model, data = torch.nn.Linear(8, 3), (torch.rand(6, 8), torch.arange(6) % 3)
 optimizer = flatsharp.SAM(torch.optim.SGD(model.parameters(), lr=0.1))
 optimizer.step(lambda: torch.nn.functional.cross_entropy(model(data[0]), data[1]).backward())
@@ -49,7 +49,7 @@ def link(names, site):
                 pending.append(each)
 
 
-def test_the_measures_need_only_torch_numpy_and_scipy(tmp_path):
+def test_the_measures_need_only_torch_numpy_scipy_and_tqdm(tmp_path):
     needed, own = (line.split() for line in re.findall(r"^pip install ([^#\n]*)", PAGE, re.M))
     venv.create(tmp_path, symlinks=True)
     (site,) = tmp_path.glob("lib/*/site-packages")

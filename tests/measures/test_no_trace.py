@@ -128,44 +128,60 @@ def test_one_draw_of_a_random_loader_serves_the_whole_measurement(mlp, data, bri
 ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(
-    "pandas tqdm torchvision torchmetrics pydantic papermill submitit matplotlib sklearn".split()
+    "pandas torchvision torchmetrics pydantic papermill submitit matplotlib sklearn".split()
 ))
 import torch, flatsharp
 
 model, data = torch.nn.Linear(2, 3), (torch.randn(5, 2), torch.arange(5) % 3)
 print(flatsharp.measure(model, data, progress=True))
 
+backends, cudnn = torch.backends, torch.backends.cudnn
+newer = hasattr(backends, "fp32_precision")
+
 def precisions():
-    if not hasattr(torch.backends, "fp32_precision"):
-        return {torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32 or "highest"}
-    backends = torch.backends
-    flags = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    return [flag.fp32_precision for flag in flags]
+    if not newer:
+        return {torch.get_float32_matmul_precision(), cudnn.allow_tf32 and "tf32" or "highest"}
+    return [f.fp32_precision for f in (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv)]
+
+def inherited():
+    with backends.flags(fp32_precision="ieee") if newer else torch.no_grad():
+        return precisions()
 
 def check():
-    before, during = precisions(), []
-    with model.register_forward_hook(lambda *_: during.extend(precisions())):
+    before, during = (precisions(), inherited()), []
+
+    def look(*_):
+        with cudnn.flags(enabled=False):  # as Wav2Vec2's CTC loss does
+            assert not cudnn.enabled
+            during.extend(precisions())
+        assert cudnn.enabled
+
+    with model.register_forward_hook(look):
         flatsharp.measure(model, data, "loss")
-    assert during and set(during) <= {"none", "ieee", "highest"}, during
-    assert precisions() == before
+    assert during and set(during) <= {"ieee", "highest"}, during
+    assert (precisions(), inherited()) == before
 
 torch.cuda.is_initialized = lambda: True
 check()
-assert torch.backends.cudnn.allow_tf32
+assert cudnn.allow_tf32
+backends.cuda.matmul.allow_tf32 = cudnn.allow_tf32 = True
+check()
 torch.set_float32_matmul_precision("medium")
 check()
-assert torch.get_float32_matmul_precision() == "medium" and torch.backends.cuda.matmul.allow_tf32
+assert torch.get_float32_matmul_precision() == "medium" and backends.cuda.matmul.allow_tf32
 torch.set_float32_matmul_precision("highest")
-if hasattr(torch.backends, "fp32_precision"):
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+if newer:
+    backends.cuda.matmul.fp32_precision = "tf32"
     check()
-    torch.backends.fp32_precision = "tf32"
+    backends.fp32_precision = "tf32"
+    check()
+    cudnn.rnn = object()  # in torch 2.9 it has no flag
     check()
 """
 
 
-def test_with_only_torch_numpy_and_scipy_and_with_tf32_switched_on():
+def test_without_the_studys_libraries_and_with_tf32_switched_on():
     done = subprocess.run([sys.executable, "-c", ALONE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "relative_flatness" in done.stdout
-    assert "sam_sharpness: 100/100" in done.stderr
+    assert "sam_sharpness" in done.stderr

@@ -45,10 +45,10 @@ class Batch:
         """Other features, in the form that this batch's inputs have."""
         return dict.fromkeys(self.inputs, features) if isinstance(self.inputs, dict) else features
 
-    def is_divisible(self) -> bool:
-        """Whether the examples surely lie along the first axis. In sequences, time may."""
-        features = self.features()
-        return features is not None and features.ndim != 3 and not features.is_sparse
+    def size_of_row(self) -> int:
+        """The number of input values for each example."""
+        parts = (part for part in tree_leaves(self.inputs) if part is not None)
+        return max(sum(part.numel() for part in parts) // len(self), 1)
 
     def has_rows(self) -> bool:
         """Whether every input has as many rows as there are examples."""
@@ -64,7 +64,7 @@ class Batch:
         parts, form = tree_flatten((self.inputs, self.targets))
         return f"{form}{[None if part is None else part.shape[1:] for part in parts]}"
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | Tensor) -> "Batch":
         inputs, targets = map_tensors(lambda tensor: tensor[rows], (self.inputs, self.targets))
         return replace(self, inputs=inputs, targets=targets)
 
@@ -81,18 +81,13 @@ def joined(batches: list[Batch]) -> Batch:
 def read_batches(data: Any, *, need_targets: bool = True) -> list[Batch]:
     """Iterate over `data` once, so that one draw of any shuffling or augmentation serves all."""
     if is_one_batch(data):
-        batches = [batch := _as_batch(data, need_targets, copy=False)]
-        if isinstance(batch.inputs, Tensor) and batch.inputs.shape[:1] != (len(batch),):
-            raise ValueError(
-                f"the inputs have shape {tuple(batch.inputs.shape)} but there are {len(batch)} "
-                "targets: both must have one row for each example"
-            )
+        batches = [_as_batch(data, need_targets, copy=False)]
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise TypeError("a Dataset gives single examples: wrap it in a DataLoader")
     elif isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
         raise TypeError(f"data must be {FORMS}, not {type(data).__name__}")
     else:
-        warn_of_shards(data)
+        _warn_of_shards(data)
         copy = not isinstance(data, list | tuple)  # buffers get reused
         batches = [_as_batch(item, need_targets, copy=copy) for item in data]
     batches = [batch for batch in batches if len(batch)]
@@ -104,7 +99,7 @@ def read_batches(data: Any, *, need_targets: bool = True) -> list[Batch]:
     return batches
 
 
-def warn_of_shards(loader: Any) -> None:
+def _warn_of_shards(loader: Any) -> None:
     """Say so if a loader gives one process's part of its data set."""
     batching = getattr(loader, "batch_sampler", None)
     for sampler in (batching, *(getattr(owner, "sampler", None) for owner in (loader, batching))):
@@ -145,6 +140,8 @@ def is_one_batch(data: Any) -> bool:
 
 
 def _as_batch(item: Any, need_targets: bool, *, copy: bool) -> Batch:
+    if isinstance(item, Batch):
+        return item
     key: str | None = "labels"
     if isinstance(item, Mapping):
         key = next((key for key in TARGET_KEYS if key in item), None)

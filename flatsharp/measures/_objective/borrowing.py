@@ -1,17 +1,14 @@
 """Working on a user's model without changing it."""
 
-import copy
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from flatsharp.measures._objective.precision import off_mps
-from flatsharp.measures._objective.state import CONTAINERS, attributes, refill
+from flatsharp.measures._objective.state import Outfit, attributes
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -32,8 +29,7 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
     written to or differentiated, and every module gets its attributes back on exit. Unlike a deep
     copy of the model, this works with `weight_norm`, patched methods and unpicklable attributes.
     """
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
+    for name, module in model.named_modules():
         _require_measurable(name or type(module).__name__, module)
     copies: dict[int, Tensor] = {}
     trainable: list[tuple[Tensor, Tensor]] = []
@@ -52,21 +48,14 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             copies[id(tensor)] = working
         return copies[id(tensor)]
 
-    saved: list[tuple[dict[str, Any], dict[str, Any]]] = [
-        (vars(module), dict(vars(module))) for module in modules.values()
-    ]
-    held = [value for module in modules.values() for value in attributes(module).values()]
-    contents = [(value, copy.copy(value)) for value in held if isinstance(value, CONTAINERS)]
-    try:
-        for module in modules.values():
+    with Outfit(model).worn():
+        for module in model.modules():
             for key, value in attributes(module).items():
                 if isinstance(value, Tensor) and not value.requires_grad:
                     vars(module)[key] = copy_of(value)
             # Not `model.eval()`: an overridden `train` may merge weights, or keep dropout on.
             vars(module).update(
                 training=False,
-                _forward_hooks=OrderedDict(module._forward_hooks),  # a model may add hooks itself
-                _forward_pre_hooks=OrderedDict(module._forward_pre_hooks),
                 _parameters={name: copy_of(tensor) for name, tensor in module._parameters.items()},
                 _buffers={name: copy_of(tensor) for name, tensor in module._buffers.items()},
             )
@@ -77,12 +66,6 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
                     getattr(module, name, None) for name in module._flat_weights_names
                 ]
         yield trainable
-    finally:
-        for now, before in saved:
-            now.clear()
-            now.update(before)
-        for container, items in contents:
-            refill(container, items)
 
 
 def _require_measurable(name: str, module: nn.Module) -> None:

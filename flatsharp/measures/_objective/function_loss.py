@@ -73,7 +73,7 @@ class FunctionLoss(Loss):
                 "the loss function must give a tensor with the batch's loss, or with one loss for "
                 f"each example, not {found}: reduce it to one number as in training"
             )
-        self._scalar |= losses.ndim == 0 and count > 1
+        self._scalar |= losses.ndim == 0
         return losses.reshape(-1).expand(count).double()
 
     def check(self, outputs: Tensor, targets: Tensor) -> None:
@@ -88,15 +88,8 @@ class FunctionLoss(Loss):
             )
         self._penalised |= bool(held & set(map(id, self._copies.values())))
         previous, self._previous = self._previous, (outputs, targets)
-        if previous is not None and (self._scalar or self._gives_one_number(outputs, targets)):
+        if previous is not None and self._scalar:
             self._require_mean(previous, float(losses.detach().sum()))
-
-    def _gives_one_number(self, outputs: Tensor, targets: Tensor) -> bool:
-        """For batches of one example, where a `.squeeze()` would look the same."""
-        if len(outputs) == 1:
-            with suppress(Exception):
-                self.each(torch.cat([outputs] * 2), torch.cat([targets] * 2))
-        return self._scalar
 
     @torch.no_grad()
     def _require_mean(self, previous: tuple[Tensor, Tensor], total: float) -> None:

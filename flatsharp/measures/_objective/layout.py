@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from flatsharp.measures._objective.checks import is_close
+
 
 def try_channels_last(model: nn.Module, probe: Callable[[], Tensor], known: Tensor | None) -> None:
     """Change the layout of the convolutions' weights, unless that upsets what `probe` returns.
@@ -28,7 +30,7 @@ def try_channels_last(model: nn.Module, probe: Callable[[], Tensor], known: Tens
     for weight in weights:
         weight.data = weight.data.to(memory_format=torch.channels_last)
     try:
-        unchanged = bool((probe() - expected).abs().max() <= 1e-4 * expected.abs().max())
+        unchanged = is_close(probe(), expected)
     except (RuntimeError, ValueError, AssertionError):
         unchanged = False
     if not unchanged:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from flatsharp.measures._objective.batches import Batch
-from flatsharp.measures._objective.checks import require_finite
 from flatsharp.measures._objective.running import Runner
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -72,18 +71,6 @@ class CrossEntropy(Loss):
         return cross_entropy(outputs, targets)
 
 
-class SquaredError(Loss):
-    """Averaged over each example's outputs."""
-
-    name = "mse"
-
-    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return matched_targets(outputs, targets, "squared error")
-
-    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs - targets).square().reshape(len(outputs), -1).mean(1)
-
-
 def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """log((1 − p_y)/p_y), which keeps its digits however close p_y is to 1."""
     column = labels[:, None]
@@ -111,13 +98,17 @@ def class_labels(logits: Tensor, labels: Tensor) -> Tensor:
             f"the labels have shape {tuple(labels.shape)} and the logits {tuple(logits.shape)}: "
             "give one class index for each example"
         )
-    labels = labels.reshape(-1).long()
-    if (outside := (labels < 0) | (labels >= classes)).any():
+    return labels_in_range(labels.reshape(-1).long(), classes)
+
+
+def labels_in_range(labels: Tensor, classes: int, ignored: int = 0) -> Tensor:
+    """`labels`, if each is a class or is to be ignored."""
+    if (outside := ((labels < 0) | (labels >= classes)) & (labels != ignored)).any():
         label = int(labels[outside][0])
         raise ValueError(
             f"the label {label} is out of range for {classes} classes: labels run from 0 to "
             f"{classes - 1}; leave out any examples that are to be ignored, or give `measure` "
-            f"loss=nn.CrossEntropyLoss(ignore_index={label})"
+            f"a loss with that mark, such as nn.CrossEntropyLoss(ignore_index={label})"
         )
     return labels
 
@@ -144,14 +135,3 @@ def warn_of_probabilities(logits: Tensor) -> None:
             "logits: remove the final softmax, or pass a loss function that expects it",
             stacklevel=1,
         )
-
-
-def matched_targets(outputs: Tensor, targets: Tensor, loss: str) -> Tensor:
-    """A float64 target for each output, shaped like them so that nothing broadcasts."""
-    if outputs.squeeze().shape != targets.squeeze().shape:
-        raise ValueError(
-            f"the targets have shape {tuple(targets.shape)} and the outputs "
-            f"{tuple(outputs.shape)}: {loss} needs one target for each output"
-        )
-    require_finite(targets, "the targets")
-    return targets.reshape(outputs.shape).double()

@@ -1,31 +1,40 @@
 """A model, its data and a loss, seen as one function L(θ). Every measure starts here."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from flatsharp.errors import one_of, whole_number
 from flatsharp.measures._objective.audit import Audit
-from flatsharp.measures._objective.batches import chunks, is_one_batch, map_tensors, read_batches
+from flatsharp.measures._objective.batches import (
+    chunks,
+    is_one_batch,
+    joined,
+    map_tensors,
+    read_batches,
+)
 from flatsharp.measures._objective.borrowing import borrowed, unwrapped
 from flatsharp.measures._objective.calling import require_no_own_labels
 from flatsharp.measures._objective.checks import NotApplicableError, require_finite
 from flatsharp.measures._objective.derivatives import gradients, recording
 from flatsharp.measures._objective.function_loss import FunctionLoss
 from flatsharp.measures._objective.layout import try_channels_last
-from flatsharp.measures._objective.losses import CrossEntropy, Loss, LossFunction, SquaredError
+from flatsharp.measures._objective.losses import CrossEntropy, Loss, LossFunction
 from flatsharp.measures._objective.model_loss import model_loss
 from flatsharp.measures._objective.precision import exact_arithmetic, off_mps
-from flatsharp.measures._objective.progress import Progress
 from flatsharp.measures._objective.randomness import derived_seed, global_generators, seeded_globals
 from flatsharp.measures._objective.running import Runner
 from flatsharp.measures._objective.second_order import unfused
 from flatsharp.measures._objective.torch_losses import TorchLoss, is_torch_loss
+
+PATIENCE = 3.0  # seconds before a loop shows its progress unasked
+TRIAL = 2**13  # input values from each end of a user's batch, on which cutting it is tried
 
 
 class Objective:
@@ -43,10 +52,11 @@ class Objective:
         loss: str | LossFunction,
         seed: int,
         generators: list[torch.Generator],
-        progress: Progress,
+        progress: bool | None,
     ) -> None:
         given = _resolved(loss, model, trainable)
         self.model, self.progress, self.labelled = model, progress, given is None
+        self.label = ""  # of the progress bar
         self._originals = [original for original, _ in trainable]
         self._copies = [copy for _, copy in trainable]
         self._generators = generators
@@ -66,7 +76,7 @@ class Objective:
         self._sample, self.audit = sample, Audit(runner, sample, trainable)
         self.loss = given or model_loss(runner, self.batches, self._copies)
         if not self.labelled and not self.loss.opaque:
-            self._cut_batches(result, one=is_one_batch(data))
+            self._cut_batches(result[0].numel(), one=is_one_batch(data))
         known = result if self.repeatable and not self.labelled else None
         try_channels_last(model, self.probe, known)
 
@@ -77,19 +87,22 @@ class Objective:
             raise ValueError("every label is ignored or has no weight: pass some that count")
         self.count = self.loss.divisor(self._total)
 
-    def _cut_batches(self, result: Tensor, *, one: bool) -> None:
-        if result.shape == (2, 2) and self._sample.has_rows():
-            with suppress(ValueError, RuntimeError):  # logits of each example against the others
-                if self._runner.result(self._sample[:1]).numel() == 1:
-                    return
-        outputs = result[0].numel()
+    def _cut_batches(self, outputs: int, *, one: bool) -> None:
+        """Cut large batches up, for speed and memory, if the model is seen to allow it."""
         # What a model draws from a generator of its own depends on the chunks, so they stay put.
         weights = sum(weight.numel() for weight in self.model.parameters()) * self.repeatable
-        whole, self.batches = self.batches, []
-        for batch in whole:
-            plain = batch.is_divisible() and (one or self.device.type == "cpu")
-            cut = plain or (one and isinstance(batch.inputs, Tensor))
-            self.batches += chunks(batch, self.device, weights, outputs) if cut else [batch]
+        cuts = [
+            chunks(batch, self.device, weights, outputs)
+            if batch.has_rows()
+            and (one or (batch.features() is not None and self.device.type == "cpu"))
+            else [batch]
+            for batch in self.batches
+        ]
+        if len(parts := max(cuts, key=len)) > 1:
+            first, last = parts[0], parts[-1]
+            rows = len(first) if one else max(2, TRIAL // first.size_of_row())
+            if self._runner.treats_apart(joined([first[:rows], last[-rows:]]), cut=self.repeatable):
+                self.batches = [*chain(*cuts)]
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -174,9 +187,15 @@ class Objective:
                 copy.requires_grad_()
             yield self.model, batches
 
-    def indices(self) -> Iterator[int]:
-        """The index of each batch, with progress."""
-        return self.progress.range(len(self.batches))
+    def steps(self, total: int) -> Iterable[int]:
+        """`range(total)`, with progress."""
+        delay, hidden = 0 if self.progress else PATIENCE, self.progress is False
+        return tqdm(range(total), self.label, leave=False, delay=delay, disable=hidden)
+
+    def indices(self) -> Iterable[int]:
+        """The index of each batch. Most passes are steps of a loop: only a long one has a bar."""
+        indices, hidden = range(len(self.batches)), self.progress is False
+        return tqdm(indices, "batches", leave=False, delay=PATIENCE, disable=hidden)
 
     def probe(self) -> Tensor:
         """The outputs for as few examples as can safely be cut from the data."""
@@ -215,19 +234,18 @@ class Objective:
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
         """L and, in float64, ∇L at the present weights."""
-        loss, parts = self._loss_and_summed_gradient()
-        return loss, self.flatten(parts) / self.count
-
-    def _loss_and_summed_gradient(self) -> tuple[float, list[Tensor]]:
-        totals = [torch.zeros_like(weight, dtype=torch.float64) for weight in self.weights]
+        total = torch.zeros(self.size, dtype=torch.float64, device=self.device)
 
         def add(index: int) -> Tensor:
             loss = self.losses(index).sum()
-            torch._foreach_add_(totals, gradients([loss], self.weights))
+            for part, slope in zip(
+                self.unflatten(total), gradients([loss], self.weights), strict=True
+            ):
+                part += slope.to(self.device)
             return loss.detach()
 
         with self.differentiable():
-            return self.mean(map(add, self.indices())), totals
+            return self.mean(map(add, self.indices())), total.div_(self.count)
 
     @cached_property
     def base_loss(self) -> float:
@@ -239,8 +257,7 @@ class Objective:
     @cached_property
     def gradient_norm(self) -> float:
         """‖∇L(θ)‖."""
-        parts = self._loss_and_summed_gradient()[1]
-        return float(torch.stack([part.norm().cpu() for part in parts]).norm()) / self.count
+        return float(self.loss_and_gradient()[1].norm())
 
 
 def _resolved(
@@ -248,7 +265,7 @@ def _resolved(
 ) -> Loss | None:
     """None for the model's own loss, which has to be learnt from the data."""
     if isinstance(loss, str):
-        named = {"cross_entropy": CrossEntropy(), "mse": SquaredError(), "model": None}
+        named = {"cross_entropy": CrossEntropy(), "mse": TorchLoss(nn.MSELoss()), "model": None}
         return named[one_of("loss", loss, named)]
     if not callable(loss) or isinstance(loss, type):
         raise TypeError(
@@ -267,13 +284,21 @@ def objective_of(
     progress: bool | None = False,
 ) -> Iterator[Objective]:
     """Borrow the model and fix the data. The model and torch are as they were on exit."""
-    model, seed, bar = unwrapped(model), whole_number("seed", seed, 0), Progress(progress)
+    model, seed = unwrapped(model), whole_number("seed", seed, 0)
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError(f"progress must be True, False or None, not {progress!r}")
+    with measuring(model, seed) as generators, borrowed(model) as trainable:
+        yield Objective(model, trainable, data, loss, seed, generators, progress)
+
+
+@contextmanager
+def measuring(model: nn.Module, seed: int) -> Iterator[list[torch.Generator]]:
+    """Set torch up for this model. Yields the global generators that it may draw from."""
     devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
     generators = global_generators(devices)
     recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     with (
         exact_arithmetic(devices, recurrent=recurrent),
         seeded_globals(derived_seed(seed, "data"), generators),
-        borrowed(model) as trainable,
     ):
-        yield Objective(model, trainable, data, loss, seed, generators, bar)
+        yield generators

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flatsharp.errors import unknown
-from flatsharp.measures._objective.checks import NotApplicableError, require_finite
+from flatsharp.measures._objective.checks import NotApplicableError, is_close, require_finite
 from flatsharp.measures._objective.objective import Objective
 
 
@@ -26,22 +26,17 @@ class LayerCall:
         if self.features.numel() != examples * self.layer.weight.shape[1]:
             return False
         expected = functional.linear(self.features, self.layer.weight, self.layer.bias)
-        return _close(self.result, expected)
-
-    def gives(self, outputs: Tensor) -> bool:
-        """Whether the result is `outputs`, but for a shift of each row as in a log-softmax."""
-        if outputs.ndim > 2 or self.result.numel() != outputs.numel():
-            return False
-        result = self.result.reshape(outputs.shape).to(outputs)
-        if outputs.ndim == 2 and outputs.shape[1] > 1:
-            result = result + (outputs - result).mean(1, keepdim=True)
-        return _close(result, outputs)
+        return is_close(self.result, expected)
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape:
+def are_logits(result: Any, outputs: Tensor) -> bool:
+    """Whether a layer's result is `outputs`, but for a shift of each row as in a log-softmax."""
+    if not isinstance(result, Tensor) or result.numel() != outputs.numel():
         return False
-    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+    result = result.reshape(outputs.shape).to(outputs)
+    if outputs.ndim == 2 and outputs.shape[1] > 1:
+        result = result + (outputs - result).mean(1, keepdim=True)
+    return is_close(result, outputs)
 
 
 @contextmanager
@@ -86,7 +81,8 @@ def find_output_layer(objective: Objective, named: nn.Linear | None) -> tuple[nn
     with watching(linear if named is None else [named]) as calls:
         outputs = objective.probe()
     require_finite(outputs)
-    found = next((call.layer for call in reversed(calls) if call.gives(outputs)), None)
+    giving = [call.layer for call in calls if outputs.ndim < 3 and are_logits(call.result, outputs)]
+    found = giving[-1] if giving else None
     layer = named if found is None else found
     if layer is None and outputs.ndim > 2:
         raise NotApplicableError("it needs one row of logits for each example, not pixel or token")

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -99,23 +99,25 @@ def operation_name(func: Any) -> str:
 def _forbid_short_mantissas(stack: ExitStack) -> None:
     """Turn off TF32 and bfloat16 inside float32 products, under torch's older and newer flags."""
     backends: Any = torch.backends
-    flags = []
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
     if hasattr(backends, "fp32_precision"):  # from torch 2.9
-        cudnn, mkldnn = backends.cudnn, backends.mkldnn
-        flags = [backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-        if torch.cuda.is_initialized():
-            flags += [cudnn.conv, cudnn.rnn]
+        for parent in (backends, cudnn):  # so that each flag below shows its own value
+            _set(stack, parent, "fp32_precision", "none")
+        for flag in (backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn, cudnn):
+            _set(stack, flag, "fp32_precision", "ieee")
+        if cudnn.conv.fp32_precision != "ieee":  # its default, once set, cannot be put back
+            _set(stack, cudnn.conv, "fp32_precision", "ieee")
     else:
-        _set(stack, backends.cudnn, "allow_tf32", False)
-    for flag in flags:
-        stack.callback(_restore_precision, flag, flag.fp32_precision)
-    with suppress(RuntimeError):  # raised where the caller has used the newer flags
-        if (older := torch.get_float32_matmul_precision()) != "highest":
-            stack.callback(torch.set_float32_matmul_precision, older)
-            torch.set_float32_matmul_precision("highest")
-    for flag in flags:
-        if flag.fp32_precision != "none":
-            flag.fp32_precision = "ieee"
+        _set(stack, cudnn, "allow_tf32", False)
+    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+    def switch(enabled: bool, *_: Any) -> tuple[bool]:
+        before, cudnn.enabled = cudnn.enabled, enabled
+        return (before,)
+
+    # A model's own `cudnn.flags()` would turn TF32 on again, or fail beside the newer flags.
+    _set(stack, cudnn.m, "set_flags", switch)
 
 
 def _refuse_forced_mantissas(devices: Collection[torch.device]) -> None:
@@ -137,12 +139,6 @@ def _refuse_forced_mantissas(devices: Collection[torch.device]) -> None:
                     f"the environment makes {device} round float32 products, which can swamp a "
                     f"measure: unset {' and '.join(forced)}, and start Python again"
                 )
-
-
-def _restore_precision(flag: Any, precision: str) -> None:
-    flag.fp32_precision = "none"  # if the value was inherited, let it be inherited again
-    if flag.fp32_precision != precision:
-        flag.fp32_precision = precision
 
 
 def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:

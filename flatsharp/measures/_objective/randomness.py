@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -38,19 +38,28 @@ def global_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
     return [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
 
 
+def seed_globals(seed: int, generators: list[torch.Generator]) -> None:
+    """Seed Python's, NumPy's and torch's global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    for generator in generators:
+        generator.manual_seed(seed)
+
+
+@contextmanager
+def rewound(generators: list[torch.Generator]) -> Iterator[None]:
+    """Take back what is drawn from these generators meanwhile."""
+    with ExitStack() as stack:
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
 @contextmanager
 def seeded_globals(seed: int, generators: list[torch.Generator]) -> Iterator[None]:
-    """Seed Python's, NumPy's and torch's global generators, and put their states back on exit."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_states = [generator.get_state() for generator in generators]
-    try:
-        random.seed(seed)
-        np.random.seed(seed)
-        for generator in generators:
-            generator.manual_seed(seed)
+    """Seed the global generators, and put their states back on exit."""
+    with rewound(generators), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_globals(seed, generators)
         yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in zip(generators, torch_states, strict=True):
-            generator.set_state(state)

@@ -1,20 +1,20 @@
 """Running a borrowed model so that every pass computes one and the same function."""
 
-import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flatsharp.measures._objective.batches import Batch, map_tensors
 from flatsharp.measures._objective.calling import call, call_with_labels, main_output, own_loss
+from flatsharp.measures._objective.checks import is_close
 from flatsharp.measures._objective.derivatives import leaves
 from flatsharp.measures._objective.precision import Widened
-from flatsharp.measures._objective.state import Slot, State, own_generators, rewound
+from flatsharp.measures._objective.randomness import rewound, seed_globals
+from flatsharp.measures._objective.state import Slot, State, own_generators
 
 
 class Runner:
@@ -61,12 +61,24 @@ class Runner:
                 return self.with_labels(batch)[0].double()
             return self.outputs(batch.inputs, len(batch))
 
+    def treats_apart(self, batch: Batch, *, cut: bool) -> bool:
+        """Whether each half of a batch gives its own outputs without the other.
+
+        With `cut` the other half is left out. Otherwise it is overwritten, which keeps the batch's
+        shape, and so the model's random draws.
+        """
+        rows, half = torch.arange(len(batch)), len(batch) // 2
+        try:
+            whole = self.result(batch)
+            first = self.result(batch[:half] if cut else batch[rows * (rows < half)])[:half]
+            second = self.result(batch[half:] if cut else batch[rows.clamp(min=half)])
+            parts = torch.cat([first, second[half - len(batch) :]])
+        except Exception:  # it takes whole batches only; any other error comes again
+            return False
+        return is_close(parts, whole)
+
     def _run(self, function: Callable[[nn.Module, Any], Any], inputs: Any, draw: int) -> Any:
-        seed = self._seed + draw
-        for generator in self._generators:
-            generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        seed_globals((self._seed + draw) % 2**32, self._generators)
         self._state.restore(self._unsteady)
         # The copy protects the data from a model that works in place.
         inputs = map_tensors(lambda tensor: self.placed(tensor, copy=True), inputs)

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -47,8 +47,34 @@ class State:
                 continue
             value, snapshot = self._saved[slot]
             if isinstance(value, CONTAINERS):
-                refill(value, snapshot)
+                _refill(value, snapshot)
             table[key] = _snapshot(snapshot) if isinstance(value, Tensor) else value
+
+
+class Outfit:
+    """What every module holds now: its attributes, and torch's tables of tensors and hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = {module: _own(module) for module in model.modules()}
+        held = (value for module in self.modules for value in attributes(module).values())
+        self._contents = [(each, copy.copy(each)) for each in held if isinstance(each, CONTAINERS)]
+
+    @contextmanager
+    def worn(self) -> Iterator[None]:
+        """Dress the modules in it. What they held before is untouched, and theirs again on exit."""
+        with ExitStack() as stack:
+            for module, own in self.modules.items():
+                stack.callback(object.__setattr__, module, "__dict__", vars(module))
+                object.__setattr__(module, "__dict__", dict(own))
+            for container, contents in self._contents:
+                stack.callback(_refill, container, copy.copy(container))
+                _refill(container, contents)
+            yield
+
+
+def _own(module: nn.Module) -> dict[str, Any]:
+    tables = {key: copy.copy(v) if isinstance(v, dict) else v for key, v in vars(module).items()}
+    return tables | attributes(module)
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -56,7 +82,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in _TORCHS}
 
 
-def refill(container: Any, contents: Any) -> None:
+def _refill(container: Any, contents: Any) -> None:
     """Give a list, dict or set its old contents, in place: a hook may hold it too."""
     if not _same(container, container, contents):
         container.clear()
@@ -67,17 +93,6 @@ def own_generators(model: nn.Module) -> list[torch.Generator]:
     """The random generators that the model's modules hold."""
     values = (value for module in model.modules() for value in vars(module).values())
     return [value for value in values if type(value) is torch.Generator]
-
-
-@contextmanager
-def rewound(generators: list[torch.Generator]) -> Iterator[None]:
-    """Take back what is drawn from these generators meanwhile."""
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 def _snapshot(value: Any) -> Any:

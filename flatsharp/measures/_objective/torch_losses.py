@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flatsharp.measures._objective.losses import Loss, matched_targets, warn_of_probabilities
+from flatsharp.measures._objective.checks import require_finite
+from flatsharp.measures._objective.losses import Loss, labels_in_range, warn_of_probabilities
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BY_ROW = (nn.MultiMarginLoss, nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
@@ -79,7 +80,13 @@ class TorchLoss(Loss):
             raise TypeError(
                 f"class labels must be integers, not {targets.dtype}: convert them with .long()"
             )
-        return matched_targets(outputs, targets, type(module).__name__)
+        if outputs.squeeze().shape != targets.squeeze().shape:  # nothing may broadcast
+            raise ValueError(
+                f"the targets have shape {tuple(targets.shape)} and the outputs "
+                f"{tuple(outputs.shape)}: {type(module).__name__} needs one target for each output"
+            )
+        require_finite(targets, "the targets")
+        return targets.reshape(outputs.shape).double()
 
     def _labels(self, logits: Tensor, labels: Tensor) -> Tensor:
         shapes = [(len(logits), *logits.shape[2:]), tuple(logits.shape[:-1])]
@@ -95,14 +102,7 @@ class TorchLoss(Loss):
             raise ValueError(
                 f"the loss has {len(weight)} class weights for {classes} classes: give one for each"
             )
-        outside = ((labels < 0) | (labels >= classes)) & (labels != self._module.ignore_index)
-        if outside.any():
-            label = int(labels[outside][0])
-            raise ValueError(
-                f"the label {label} is out of range for {classes} classes: labels run from 0 to "
-                f"{classes - 1}; if it marks what is to be ignored, set ignore_index={label}"
-            )
-        return labels
+        return labels_in_range(labels, classes, self._module.ignore_index)
 
     def _class_axis(self, logits: Tensor, labels: Tensor) -> int:
         if self._classes_last and logits.shape[:-1] == labels.shape:
