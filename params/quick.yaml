@@ -6,7 +6,7 @@ caveat: >-
 
 seeds: 0-1
 training:
-  epochs: 100
+  epochs: 30
   batch_size: 100
   learning_rate: 0.03
 
@@ -14,45 +14,50 @@ datasets:
   digits:
     models:
       resnet18: {width: 8, seeds: 0-9}
-      vgg19: {width: 8, learning_rate: 0.02, schedule: cosine}
+      vgg19: {width: 8, epochs: 70, learning_rate: 0.02, schedule: cosine}
       vit: {width: 32, epochs: 30, batch_size: 50, learning_rate: 0.1}
 
 measures:
-  sam_sharpness: {draws: 32}
-  corruption_accuracy: {examples: 200}
+  sam_sharpness: {draws: 8}
+  corruption_accuracy: {examples: 100}
   hessian_top_eigenvalue: {examples: 100}
-  hessian_trace: {examples: 100, draws: 8}
-  adaptive_sharpness: {examples: 100, draws: 32}
-  adaptive_sharpness_worst: {examples: 100}
-  adversarial_accuracy: {examples: 200}
+  hessian_trace: {examples: 100, draws: 4}
+  adaptive_sharpness: {examples: 100, draws: 8}
+  adaptive_sharpness_worst: {examples: 100, steps: 4}
+  adversarial_accuracy: {examples: 100, steps: 5}
   input_jacobian_norm: {examples: 100}
-  boundary_crossings: {pairs: 128}
-  landscape: {examples: 100, points: 21}
+  boundary_crossings: {pairs: 64, points: 32}
+  landscape: {examples: 100, points: 11}
 
 toy_objectives:
   seeds: 0-2
   points: 128
   epochs: 1000
-  draws: 100
+  draws: 32
   max_epochs: 100000
 hyperparameter_grid:
   seeds: 0
   batch_sizes: [100, 150]
-  learning_rates: [0.003, 0.03]
+  learning_rates: [0.01, 0.03]
 rho_sweep:
   seeds: 0-2
 random_labels:
   seeds: 0-2
+  shares: [0, 0.2, 0.6, 1]
+  epochs: 40
 decision_boundaries:
   seeds: 0-2
+  epochs: 100
+curvature:
+  seeds: 0-4
 controls:
   seeds: 0-1
-  common_loss: 0.2
+  common_loss: 0.4
 conventions:
   seeds: 0
 
 minima:
-  seeds: 10-14
+  seeds: 10-12
   datasets:
     digits:
       models:

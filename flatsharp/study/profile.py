@@ -1,6 +1,5 @@
 """What a profile may say. `profile_files.py` reads one; docs/profiles.md describes each key."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +11,8 @@ from flatsharp.errors import one_of, unknown
 from flatsharp.locations import BASE
 from flatsharp.models.pretrained import NETWORKS
 from flatsharp.study import schema
-from flatsharp.study.schema import AboveZero, AtLeastOne, Keys, NotNegative, Several, Whole, under
+from flatsharp.study.schema import AboveZero, AtLeastOne, KeyedError, Keys, NotNegative, under
+from flatsharp.study.seeds import parse_seeds
 from flatsharp.training import Registered
 from flatsharp.training.spec import fingerprint
 
@@ -23,7 +23,7 @@ class Shared(Keys):
     """The settings of a run that all conditions share, unless one sets its own."""
 
     epochs: AtLeastOne = TRAINING["epochs"]
-    batch_size: Annotated[AtLeastOne, Field(ge=2)] = TRAINING["batch_size"]  # batch norm needs two
+    batch_size: schema.BatchSize = TRAINING["batch_size"]
     learning_rate: AboveZero = TRAINING["learning_rate"]
     momentum: Annotated[float, Field(ge=0, lt=1)] = TRAINING["momentum"]
     schedule: Literal["constant", "cosine", "cosine_per_batch"] = TRAINING["schedule"]
@@ -40,7 +40,7 @@ class Recipe(Shared):
     """How a network is trained: under `training` for all, or under a model for that one."""
 
     seeds: schema.Seeds | None = None  # None: the profile's
-    conditions: Several[str] = tuple(TRAINING["conditions"])
+    conditions: schema.Several[str] = tuple(TRAINING["conditions"])
     weight_decay: AboveZero = TRAINING["weight_decay"]
     rho: AboveZero = TRAINING["rho"]
 
@@ -51,14 +51,14 @@ class Changes(Shared):
     augment: bool = False
     weight_decay: NotNegative = 0
     rho: NotNegative = 0
-    label_noise: Annotated[float, Field(ge=0, le=1)] = 0
+    label_noise: schema.Share = 0
     width: schema.Width = 64
 
 
 class Condition(Keys):
     label: str | None = None
     set: Changes = Changes()
-    use: Several[Literal["weight_decay", "rho"]] = ()
+    use: schema.Several[Literal["weight_decay", "rho"]] = ()
     control: str = "baseline"
     colour: Annotated[str, Field(pattern=r"^#[0-9A-Fa-f]{6}$")] | None = None
     marker: Literal["o", "s", "^", "v", "<", ">", "D", "P", "X", "*"] = "X"
@@ -88,9 +88,9 @@ class Dataset(Keys):
     folder: str | None = None
     train_per_class: AtLeastOne | None = None
     test_per_class: AtLeastOne | None = None
-    image_size: Annotated[Whole, Field(ge=8, le=MAX_IMAGE_SIZE)] | None = None
+    image_size: Annotated[schema.Whole, Field(ge=8, le=MAX_IMAGE_SIZE)] | None = None
     require_full: bool = False
-    padding: Annotated[Whole, Field(le=MAX_IMAGE_SIZE)] | None = None
+    padding: Annotated[schema.Whole, Field(le=MAX_IMAGE_SIZE)] | None = None
     models: Annotated[dict[schema.Model, Network], Field(min_length=1)]
 
     @model_validator(mode="after")
@@ -177,7 +177,7 @@ class Profile(Keys):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if "/" in self.name or not self.name.strip("."):
-            raise schema.KeyedError(f"{self.name!r} cannot name a folder", "name")
+            raise KeyedError(f"{self.name!r} cannot name a folder", "name")
         labelled: dict[str, str] = {}
         for name, condition in self.conditions.items():
             with under("conditions", name):
@@ -199,10 +199,8 @@ class Profile(Keys):
                     if condition.control not in ("baseline", *recipe.conditions):
                         raise ValueError(f"{name} is compared with {condition.control}; add that")
             if dataset in register.dataset and register.dataset[dataset].file:
-                with under("datasets", dataset):
-                    valid = ["models", *vars(Registered(dataset))]
-                    for key in sorted(data.model_fields_set.difference(valid)):
-                        raise schema.KeyedError("a plugin's data set has no such key", key)
+                for key in sorted(data.model_fields_set - {"models", *vars(Registered(dataset))}):
+                    raise KeyedError("no key of a plugin's data set", "datasets", dataset, key)
         return self
 
     @property
@@ -222,10 +220,7 @@ class Profile(Keys):
         keys = {key: getattr(self, key) for key in shared}
         if section is not None:
             keys = vars(self.sections.get(section, schema.Experiment()))
-        dump = TypeAdapter(dict).dump_python(keys, mode="json", exclude_unset=True)
-        datasets = keys.get("datasets") if isinstance(keys.get("datasets"), dict) else {}
-        order = [(name, *data.models) for name, data in datasets.items()]  # decides the main pair
-        return fingerprint({"keys": _without_folders(dump), "order": order})
+        return fingerprint(_portable(TypeAdapter(dict).dump_python(keys, exclude_unset=True)))
 
     def network(self, dataset: str, model: str) -> Network:
         """The model's own keys, over those of `training`."""
@@ -234,7 +229,6 @@ class Profile(Keys):
 
 
 SECTIONS = [key for key in BASE if key not in Profile.model_fields]
-_TYPES = {"seeds": schema.Seeds | None, "models": Several[schema.Model]}
 _TASKS = {"datasets": dict[str, Dataset], "measures": Measures}
 
 
@@ -259,19 +253,21 @@ def checked_profile(keys: dict[str, Any], own_notebooks: list[str]) -> Profile:
 
 def _setting(section: str, key: str, value: Any, profile: Profile) -> Any:
     """A section's setting, typed by its default or, in a user's own section, by its spelling."""
-    if key in _TASKS and isinstance(value, dict):
+    if key in _TASKS and (section in SECTIONS or isinstance(value, dict)):
         return TypeAdapter(_TASKS[key]).validate_python(value)
-    if section not in SECTIONS and key != "seeds":
-        several = isinstance(value, str) and re.fullmatch(r"[^\s,]+(, ?[^\s,]+)+", value)
-        return schema.typed(schema.listed(value) if several else value)
-    kind = _TYPES.get(key) or schema.type_of(BASE[section][key])
-    value = TypeAdapter(kind).validate_python(value)
+    if key == "seeds":
+        return None if value is None else parse_seeds(value)
+    if section not in SECTIONS:
+        return schema.typed(value)
+    value = TypeAdapter(schema.type_of(key, BASE[section][key])).validate_python(value)
     for name in value if key in ("conditions", "push") else ():
         one_of("condition", name, profile.conditions)
     return value
 
 
-def _without_folders(value: Any, key: str = "") -> Any:
+def _portable(value: Any, key: str = "") -> Any:
+    """Without this machine's folders, and with the order that decides the main pair."""
     if isinstance(value, dict):
-        return {key: _without_folders(item, key) for key, item in value.items()}
+        items = [(name, _portable(item, name)) for name, item in value.items()]
+        return items if key in ("datasets", "models") else dict(items)
     return Path(value).name if key in ("folder", "pretrained") and isinstance(value, str) else value

@@ -13,7 +13,7 @@ from flatsharp.errors import unknown
 from flatsharp.locations import BASE, SHIPPED, SHIPPED_PLUGINS, working_folder
 from flatsharp.study.profile import Profile, checked_profile
 from flatsharp.study.profile_text import read_file, read_value
-from flatsharp.study.schema import KeyedError
+from flatsharp.study.schema import KeyedError, listed
 from flatsharp.training.spec import fingerprint
 
 Layer = dict[str, Any]
@@ -41,7 +41,7 @@ def load_profile(
     # What a profile says of itself is not true of a changed one.
     about = f"changed from {Path(parents[0][0]).stem}" if parents else ""
     keys |= {"description": top.get("description") or about, "caveat": top.get("caveat") or ""}
-    for name in (name for name in keys if "datasets" in _under(keys, name)):
+    for name in (name for name in keys if _under(_under(keys, name), "datasets")):
         # A profile that chooses its `datasets` has not asked for those of a section.
         if name not in next((each for each in layers.values() if {name, "datasets"} & {*each}), ()):
             keys[name]["datasets"] = {}
@@ -95,11 +95,12 @@ def _parameters(changes: Mapping[str, Mapping[str, object]], keys: Layer) -> Lay
     """A notebook's parameters as one more layer."""
     layer: Layer = {section: {} for section in changes}
     for section, settings in changes.items():
+        known = _under(keys, section) | _under(BASE, section)
         for key, given in settings.items():
             value = read_value(given, "parameters", section, key)
-            bare = isinstance(value, str) and "," not in value
-            if bare and isinstance(_under(keys, section).get(key), list):
-                value = [value]  # in a user's own section, nothing else says that it is a list
+            several = isinstance(known[key], list) if key in known else "," in str(value)
+            if several and isinstance(value, str):  # `0,0.05`, or a bare value
+                value = read_value(f"[{value}]", "parameters", section, key)
             if value is not None:
                 layer[section][key] = value
     return _anchored(layer, working_folder())
@@ -120,8 +121,7 @@ def _anchored(layer: Layer, folder: Path, top: bool = True) -> Layer:
     """Read paths from the profile's own folder: those of data and weights if they exist there."""
     for key, value in layer.items():
         if top and key in ("plugins", "notebooks") and value is not None:
-            names = value if isinstance(value, list) else [value]
-            layer[key] = [str(_path(folder, str(name)).resolve()) for name in names]
+            layer[key] = [str(_path(folder, str(name)).resolve()) for name in listed(value)]
         elif isinstance(value, dict):
             _anchored(value, folder, top=False)
         elif key in ("folder", "pretrained") and isinstance(value, str) and value != "imagenet":

@@ -19,7 +19,7 @@ from pydantic import (
 
 from flatsharp import register
 from flatsharp.errors import spelt_out, unknown
-from flatsharp.study.seeds import COMMA_IN_NUMBER, ambiguous, parse_seeds
+from flatsharp.study.seeds import ambiguous, parse_seeds
 
 T = TypeVar("T")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -50,12 +50,7 @@ def typed(value: Any, default: Any = None) -> Any:
 
 
 def listed(value: Any) -> Any:
-    """A list, also from a bare value or from text such as `0,0.05`."""
-    if not isinstance(value, str):
-        return value if isinstance(value, list | tuple) else [value]
-    if number := COMMA_IN_NUMBER.search(value):
-        raise ValueError(ambiguous(number[0]))
-    return [word.strip() for word in value.split(",") if word]
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
@@ -87,24 +82,28 @@ Optimiser = Annotated[str, AfterValidator(lambda text: register.optimiser.find(t
 Criterion = Annotated[str, AfterValidator(lambda text: register.criterion.find(text).name)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 AtLeastOne = Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)]
+BatchSize = Annotated[AtLeastOne, Field(ge=2)]  # batch norm needs two
 Width = Annotated[AtLeastOne, Field(le=4096)]
 AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Weights = Annotated[str, AfterValidator(_weights)]
 Word = Annotated[str, Field(pattern=r"^[\w.,:@+=/&|-]+$")]  # safe in a line of a job script
+_BY_NAME = {"models": Model, "batch_sizes": BatchSize, "widths": Width}
+_BY_NAME |= {"shares": Share, "fitted": Share}
 
 
-def type_of(default: Any) -> Any:
+def type_of(key: str, default: Any) -> Any:
     """The type of a section's setting. It may be 0, or empty, only where its default is."""
     if default == []:
         return Distinct[str]
     if default is None:
         return AtLeastOne | None
     values = default if isinstance(default, list) else [default]
-    numbers: dict[type, Any] = {int: AtLeastOne, float: AboveZero}
-    if 0 in values:
-        numbers = {int: Whole, float: NotNegative}
-    kind = numbers.get(type(values[0]), type(values[0]))
+    numbers = (
+        {int: Whole, float: NotNegative} if 0 in values else {int: AtLeastOne, float: AboveZero}
+    )
+    kind = _BY_NAME.get(key) or numbers.get(type(values[0]), type(values[0]))
     return Several[kind] if isinstance(default, list) else kind  # type: ignore[valid-type]
 
 

@@ -34,7 +34,6 @@ def load(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \n\n"),
         f"---\n{CLEAN}...\n",
@@ -88,10 +87,32 @@ def test_files_as_people_save_them(load, content):
         ("rho_sweep: {radii: [0.1, 1e-1]}", "rho_sweep.radii: 0.1 is given twice"),
         ("random_labels: {shares: [0, 20]}", "random_labels.shares.*less than or equal to 1"),
         ('slurm: {partition: "gpu\\n#SBATCH --exclusive"}', "slurm.partition.*one word"),
+        ("rho_sweep: {radius: 1}", "rho_sweep.radius.*did you mean 'radii'"),
+        ("rho_swep: {radii: 1}", "did you mean 'rho_sweep'"),
+        ("rho_sweep: 3", "rho_sweep: expected"),
+        ("rho_sweep: {radii: []}", "rho_sweep.radii.*at least 1"),
+        ("rho_sweep: {radii: [-1]}", "rho_sweep.radii.*greater than or equal to 0"),
+        ("rho_sweep: {seeds: a}", "rho_sweep.seeds: cannot read"),
+        ("curvature: {rescale: inf}", "curvature.rescale.*finite"),
+        ("curvature: {rescale: 0}", "curvature.rescale.*greater than 0"),
+        ("random_labels: {epochs: 2.5}", "random_labels.epochs.*integer"),
+        ("landscapes: {every_pair: maybe}", "every_pair.*boolean"),
+        ("hyperparameter_grid: {models: [vgg91]}", "did you mean 'vgg19'"),
+        ("equal_loss: {conditions: [samm]}", "equal_loss.conditions.*did you mean 'sam'"),
+        ("minima: {datasets: [digits]}", "minima.datasets: expected"),
+        ("minima: {datasets: {digits: {pading: 1}}}", "minima.datasets.digits.pading.*'padding'"),
+        ("minima: {measures: {ece: {bin: 1}}}", "minima.measures.ece.*did you mean 'bins'"),
+        ("datasets: {digts: null}", "did you mean 'digits'"),
+        ("sections: {}", "unknown key 'sections'"),
+        ("conditions: {own: {label: SAM, use: rho}}", "conditions.own: sam has the label 'SAM'"),
+        ("conditions: {Baseline: {use: rho}}", "baseline has the label 'Baseline'"),
+        ("conditions: {baseline: {label: SAM}}", "baseline has the label 'SAM'"),
         ("name: ../elsewhere", "cannot name a folder"),
         ("training:\n\tepochs: 1", "line 3.*not tabs"),
         ("a: &a [*a]", "limit"),
-        ("a: &a [" + "0," * 300 + "]\nb: [" + "*a," * 300 + "]", "limit of 50,000 values"),
+        ("a: &a [" + "0," * 300 + "]\nb: [" + "*a," * 300 + "]", "limit of 256 KiB"),
+        pytest.param(f"a: &a {'x' * 60_000}\nb: [{'*a,' * 9}]", "limit of 256 KiB", id="long text"),
+        ("a: &a {<<: *a}", "limit"),
         pytest.param("#" * 300_000, "256 KiB", id="huge"),
     ],
 )
@@ -190,7 +211,7 @@ def test_seeds_are_never_a_count(given, seeds):
 
 
 @pytest.mark.parametrize(
-    "given", [-1, [1, -2], "1,-2", "1 -2", 1.5, True, "", "a", "1,1", "0-2,1", 2**40]
+    "given", [-1, [1, -2], "1,-2", "1.000", "1 -2", 1.5, True, "", "a", "1,1", "0-2,1", 2**40]
 )
 def test_unreadable_seeds(given):
     with pytest.raises(ValueError, match="seed"):
@@ -213,3 +234,119 @@ def test_a_model_may_have_a_subset_of_its_own(load):
     )
     sizes = [len(study.baseline(*pair).task().train.targets) for pair in study.pairs()]
     assert sizes == [200, 50]
+
+
+def all_seeds(profile):
+    study = Study(profile)
+    seeds = {name: study.seeds(settings) for name, settings in profile.sections.items()}
+    return seeds | {pair: study.pair_seeds(*pair) for pair in profile.pairs}
+
+
+def test_a_childs_seeds_reach_everything_unless_it_says_otherwise(load):
+    load("extends: laptop\ntraining: {seeds: 7}", "parent.yaml")
+    for parent in ("laptop", "parent.yaml"):
+        seeds = all_seeds(load(f"extends: {parent}\nseeds: 100-101\nrho_sweep: {{seeds: 5}}"))
+        assert seeds.pop("rho_sweep") == (5,)
+        assert set(seeds.values()) == {(100, 101)}
+    seeds = all_seeds(load_profile("laptop"))
+    assert (seeds["landscapes"], seeds["controls"]) == ((0,), tuple(range(10)))
+
+
+def test_a_childs_training_reaches_every_model_unless_it_says_otherwise(load):
+    own = "datasets: {cifar10: {models: {vit: {epochs: 6}}}}\nminima: {}"
+    child = load(f"extends: laptop\ntraining: {{epochs: 5}}\n{own}")
+    epochs = {pair: child.network(*pair).epochs for pair in child.pairs}
+    assert (epochs.pop(("cifar10", "vit")), set(epochs.values())) == (6, {5})
+    assert child.network("cifar10", "vit").batch_size == 32
+    assert child.minima == load_profile("laptop").minima
+    changed = load_profile("laptop", {"training": {"epochs": 5}})
+    assert {changed.network(*pair).epochs for pair in changed.pairs} == {5}
+
+
+def test_other_data_leaves_out_a_sections_own_unless_that_is_named(load):
+    profile = load("extends: laptop\ndatasets: {cifar100: null}\nfull_scale: {}")
+    assert (profile.minima.datasets, list(profile.full_scale.datasets)) == ({}, ["cifar10"])
+
+
+@pytest.mark.parametrize(
+    "measures",
+    ["null", "{hessian_top_eigenvalue: null}", "{hessian_top_eigenvalue: {tolerance: null}}"],
+)
+def test_null_goes_back_to_the_base(load, measures):
+    lines = f"training: {{epochs: null}}\nmeasures: {measures}\nminima: {{measures: {measures}}}"
+    profile = load(f"extends: quick\n{lines}\nrho_sweep: null")
+    for each in (profile, profile.minima):
+        assert each.measures["hessian_top_eigenvalue"].options == {"tolerance": 1e-3}
+    assert (profile.training.epochs, profile.rho_sweep.seeds) == (100, None)
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "given", "value"),
+    [
+        *(("rho_sweep", "radii", v, (0, 0.05)) for v in ("0,0.05", "[0, 5e-2]", [0, 0.05])),
+        *(("rho_sweep", "radii", v, (0.0005,)) for v in ("5e-4", 5e-4)),
+        ("rho_sweep", "radii", None, (0, 0.005, 0.05)),
+        ("rho_sweep", "seeds", "0-1,5", (0, 1, 5)),
+        ("random_labels", "epochs", 1e3, 1000),
+        ("landscapes", "every_pair", "true", True),
+        ("hyperparameter_grid", "models", "ResNet-18, vit", ("resnet18", "vit")),
+        ("equal_loss", "conditions", "sam,augment", ("sam", "augment")),
+        ("equal_loss", "conditions", [], ()),
+    ],
+)
+def test_parameters_as_papermill_hands_them_over(section, key, given, value):
+    plain, profile = load_profile("smoke"), load_profile("smoke", {section: {key: given}})
+    assert getattr(profile.sections[section], key) == value
+    assert (profile.name, profile.description, profile.caveat) == (
+        plain.name,
+        plain.description,
+        plain.caveat,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"radii": "0,05"}, "decimal comma"),
+        ({"radii": [0, float("nan")]}, "finite"),
+        ({"radii": True}, "valid number"),
+        ({"radi": 1}, "did you mean 'radii'"),
+    ],
+)
+def test_a_bad_parameter_is_not_blamed_on_the_file(settings, message):
+    with pytest.raises(ValueError, match=f"^parameters.*rho_sweep.radi.*{message}"):
+        load_profile("smoke", {"rho_sweep": settings})
+
+
+def test_a_mapping_is_a_profile_with_a_folder_of_its_own(load, tmp_path, monkeypatch):
+    load("extends: smoke", "mine.yaml")
+    monkeypatch.chdir(tmp_path)
+    profile = load_profile({"extends": "mine.yaml", "training": {"epochs": 3}})
+    assert profile == load_profile("{extends: mine.yaml, training: {epochs: 3}}")
+    assert (profile.training.epochs, profile.name[:5]) == (3, "mine-")
+    assert profile.name != load_profile({"extends": "mine.yaml", "training": {"epochs": 2}}).name
+    assert load_profile({"extends": "smoke", "name": "trial"}).name == "trial"
+
+
+def test_a_digest_follows_what_can_change_results_and_no_path(load, tmp_path):
+    def digests(lines):
+        profile = load(f"extends: smoke\nminima: {{}}\n{lines}")
+        return profile.digest(), profile.digest("rho_sweep")
+
+    shared, sweep = digests("")
+    assert digests("description: other\nslurm: {gpus: 1}") == (shared, sweep)
+    for lines in ("training: {rho: 0.1}", "measures: {ece: {bins: 3}}", "also_measure: ece"):
+        assert digests(lines)[0] != shared
+    assert [
+        a == b for a, b in zip(digests("rho_sweep: {radii: 1}"), (shared, sweep), strict=True)
+    ] == [True, False]
+    here, there = (digests(f"datasets: {{digits: {{folder: /{top}/x}}}}") for top in "ab")
+    assert here == there
+    orders = ("{vit: , mlp: }", "{mlp: , vit: }")
+    assert len({load(f"datasets: {{digits: {{models: {o}}}}}").digest() for o in orders}) == 2
+
+
+def test_adaptive_reaches_a_run_only_when_true(load):
+    profile = load("extends: smoke\nconditions: {asam: {set: {rho: 0.5, adaptive: true}}}")
+    assert profile.conditions["asam"].changes(profile.training)["adaptive"] is True
+    assert "adaptive" not in profile.conditions["sam"].changes(profile.training)

@@ -1,11 +1,8 @@
 """Profiles as people type and save them."""
 
-import warnings
 from unicodedata import normalize
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from flatsharp import register
 from flatsharp.study.profile_files import load_profile
@@ -13,18 +10,12 @@ from flatsharp.study.seeds import parse_seeds
 
 PARTS = """\
 from flatsharp import register
-from flatsharp.study.schema import Experiment
 
 @register.criterion("lissé")
 def smoothed(model, inputs, targets, share=0.1, every=1, weights=(1.0,), **others): ...
 
 @register.measure("marge_é")
 def margin(model, batches, draws=10, scale=1.0): ...
-
-@register.section("étude")
-class Own(Experiment):
-    steps: int = 1
-    sizes: list[int] = []
 """
 EXTENDED = """\
 extends: quick
@@ -50,6 +41,7 @@ def folder(tmp_path_factory):
     for name in ("pièces", "части"):
         (folder / f"{name}.py").write_text(PARTS, "utf-8")
         (folder / f"20_{name}.py").touch()
+    (folder / "étude.py").touch()
     yield folder
     for table in register.TABLES:
         table.parts = {
@@ -59,27 +51,23 @@ def folder(tmp_path_factory):
 
 def read(folder, content):
     (folder / "mine.yaml").write_bytes(content)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        return load_profile(folder / "mine.yaml")
+    return load_profile(folder / "mine.yaml")
 
 
 @pytest.fixture
 def load(folder):
-    return lambda lines: read(folder, f"extends: quick\nplugins: pièces.py\n{lines}\n".encode())
+    return lambda lines: read(
+        folder, f"extends: quick\nplugins: pièces.py\nnotebooks: étude.py\n{lines}\n".encode()
+    )
 
 
 UNICODE = [("utf-8", ""), *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be"))]
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\t\r\n"])
-@pytest.mark.parametrize(
-    ("encoding", "mark", "name", "label"),
-    [
-        *((*form, "части", "Łódź Сглаживание") for form in UNICODE),
-        ("cp1252", "", "pièces", "Lissé – 5 € “œ”"),
-    ],
-)
-def test_the_extending_keys_read_alike_however_saved(folder, encoding, mark, name, label, end):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("encoding", "mark"), UNICODE)
+def test_the_extending_keys_read_alike_however_saved(folder, encoding, mark, end):
+    name, label = "части", "Łódź Сглаживание"
     text = EXTENDED.format(name=name, label=label)
     profile = read(folder, (mark + text.replace("\n", end)).encode(encoding))
     assert profile == read(folder, text.encode())
@@ -103,13 +91,21 @@ def test_accents_apart_from_their_letters(folder, typed, stored):
     assert profile.datasets[name].folder == name
 
 
-@given(
-    st.sampled_from([c for c in bytes(range(128, 256)).decode("cp1252", "ignore") if c.isalpha()]),
-    st.sampled_from([*UNICODE, *[("cp1252", "")] * 4]),
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [
+        ("cp1251", "Жук"),
+        ("koi8-r", "Жук"),
+        ("cp1250", "Łódź"),
+        ("cp1252", "Lissé"),
+        ("shift_jis", "平滑"),
+        ("gbk", "平滑"),
+        ("utf-16-le", "no mark"),
+    ],
 )
-def test_one_accented_letter_in_a_short_file(folder, letter, form):
-    text = f"{form[1]}extends: smoke\nname: caf{letter}"
-    assert read(folder, text.encode(form[0])).name == f"caf{letter}"
+def test_other_encodings_are_refused(folder, encoding, label):
+    with pytest.raises(ValueError, match=r"mine\.yaml.*save it as UTF-8"):
+        read(folder, f"extends: smoke\ndescription: {label}\n".encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -122,11 +118,11 @@ def test_one_accented_letter_in_a_short_file(folder, letter, form):
         ("étude: {steps: 1e+03, sizes: [1e+02]}", "étude: {steps: 1000, sizes: [100]}"),
         ("measures: {marge_é: {draws: 1e+03}}", "measures: {marge_é: {draws: 1000}}"),
         ("measures: {landscape: {extent: 1.000}}", "measures: {landscape: {extent: 1}}"),
-        ("random_labels: {epochs: none}", "random_labels: {epochs: null}"),
         ("seeds: [00,01,10]", "seeds: [0, 1, 10]"),
         ("seeds: [0,1]", "seeds: [0, 1]"),
         ("seeds: 100,200", "seeds: [100, 200]"),
         ("rho_sweep: {radii: [0,0.05,1]}", "rho_sweep: {radii: [0, 0.05, 1]}"),
+        ("rho_sweep: {radii: [0,5]}", "rho_sweep: {radii: [0, 5]}"),
         ("rho_sweep: {radii: [0,1,2]}", "rho_sweep: {radii: [0, 1, 2]}"),
         ("controls: {pgd_radii: [1,128]}", "controls: {pgd_radii: [1, 128]}"),
         ("training:\t\n  epochs:\t3\t# three\n\t\n\t# end", "training: {epochs: 3}"),
@@ -140,12 +136,12 @@ def test_other_ways_to_write_the_same(load, typed, plain):
 def test_options_are_numbers_at_any_depth(load):
     profile = load(OPTIONS % "share: 5e-4, every: 1e+03, weights: [2.500], by: {a: 5e-4}")
     options = profile.conditions["own"].changes(profile.training)["criterion_options"]
-    assert options == {"share": 0.0005, "every": 1000, "weights": [2.5], "by": {"a": 0.0005}}
+    assert options == {"share": 0.0005, "every": 1000, "weights": (2.5,), "by": {"a": 0.0005}}
 
 
 def test_text_stays_text(load):
-    profile = load('description: 10.000 or 0,05\ncaveat: "a\tb"\nslurm: {qos: none, account: 1e3}')
-    assert (profile.description, profile.caveat) == ("10.000 or 0,05", "a\tb")
+    profile = load('description: 10.000 or 0,05\ncaveat: "yes"\nslurm: {qos: none, account: 1e3}')
+    assert (profile.description, profile.caveat) == ("10.000 or 0,05", "yes")
     assert (profile.slurm.qos, profile.slurm.account) == ("none", "1e3")
 
 
@@ -171,9 +167,8 @@ def test_pretrained_no_undoes_an_inherited_one(folder, word):
         ("hyperparameter_grid: {batch_sizes: [1,024]}", "batch_sizes", "1,024"),
         ("rho_sweep: {radii: [0,05]}", "rho_sweep.radii", "0,05"),
         ("rho_sweep: {radii: [0.1,0,05]}", "rho_sweep.radii", "0,05"),
-        ("rho_sweep: {radii: [0,1, 0,2]}", "rho_sweep.radii", "0,1"),
         ("rho_sweep:\n  radii:\n  - 0,05", "rho_sweep.radii", "0,05"),
-        ("random_labels: {shares: [0,5]}", "shares", "0,5"),
+        ("étude:\n  scale: 0,5", "étude.scale", "0,5"),
         ("étude: {steps: 10.000}", "étude.steps", "10.000"),
         ("measures: {sam_sharpness: {draws: 10.000}}", "sam_sharpness", "10.000"),
         ("measures: {sam_sharpness: {examples: 5.000}}", "examples", "5.000"),
@@ -185,7 +180,6 @@ def test_pretrained_no_undoes_an_inherited_one(folder, word):
         (OPTIONS % "weights: [0,05]", "criterion_options.weights", "0,05"),
         ("seeds: 1,000", "seeds", "1,000"),
         ("seeds: [1-1,000]", "seeds", "1,000"),
-        ("seeds: 1.000", "seeds", "1.000"),
         ("training: {seeds: 0,1}", "training.seeds", "0,1"),
     ],
 )
@@ -199,10 +193,14 @@ def test_seeds_on_the_command_line_too():
         parse_seeds("1,000")
 
 
-def test_a_valid_list_that_may_be_one_number_loads_with_a_warning(folder):
-    (folder / "mine.yaml").write_text("extends: quick\nrho_sweep: {radii: [0,2]}")
-    with pytest.warns(UserWarning, match=r"line 2: rho_sweep.radii is read as \[0.0, 2.0\]"):
-        assert load_profile(folder / "mine.yaml").rho_sweep.radii == (0, 2)
+def test_an_own_notebooks_settings_are_what_they_spell(load, folder):
+    assert vars(load("").étude) == {"seeds": None}
+    profile = load("étude: {seeds: 0-1, layers: [2, 4], rate: 5e-4, deep: yes, axes: [x, y]}")
+    expected = {"seeds": (0, 1), "layers": (2, 4), "rate": 5e-4, "deep": True, "axes": ("x", "y")}
+    assert vars(profile.étude) == expected
+    changes = {"layers": 8, "axes": "y,z", "new": "0,0.05"}
+    changed = load_profile(folder / "mine.yaml", {"étude": changes}).étude
+    assert (changed.layers, changed.axes, changed.new) == ((8,), ("y", "z"), (0, 0.05))
 
 
 @pytest.mark.parametrize(
