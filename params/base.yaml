@@ -70,7 +70,7 @@ toy_objectives:
   draws: 1000  # of the sharpness measure
   radii: [0.0005, 0.005, 0.05, 0.5]  # at which sharpness is measured
   target_losses: [50.0]  # at which the objectives are compared
-  standardised_target_losses: [0.5]  # the same, where each objective has unit variance
+  standardised_target_losses: [0.5]  # the same, where each objective's values have unit variance
   max_epochs: 1000000  # to reach a target
 
 hyperparameter_grid:

@@ -60,13 +60,15 @@ minima:
   seeds: 10-12
   datasets:
     digits:
+      train_per_class: 10
+      test_per_class: 30
       models:
-        resnet18: {width: 8, epochs: 400, batch_size: 100, learning_rate: 0.03}
+        resnet18: {width: 8, epochs: 400, batch_size: 50, learning_rate: 0.03}
   loss_checks: 8
   long_epochs: 60
   radii: [0.02, 0.1]
   learning_rates: [0.03, 0.1]
-  batch_sizes: [50, 100]
+  batch_sizes: [25, 50]
   widths: [8]
   measures:
     sam_sharpness: {draws: 8}
