@@ -84,4 +84,4 @@ full_scale:
   datasets:
     digits:
       models:
-        resnet18: {width: 8, epochs: 30, batch_size: 100, learning_rate: 0.03, sam_batch_norm: both_passes}
+        resnet18: {width: 8, epochs: 40, batch_size: 100, learning_rate: 0.03, sam_batch_norm: both_passes}

@@ -17,7 +17,6 @@ from flatsharp.study.schema import KeyedError, listed
 from flatsharp.training.spec import fingerprint
 
 Layer = dict[str, Any]
-_NAMED_FREELY = ("conditions", "datasets", "measures")
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -112,7 +111,7 @@ def _locate(text: str, *folders: Path) -> Path:
         return shipped[text]
     for folder in folders:
         for name in (text, f"{text}.yaml", f"params/{text}.yaml"):
-            if (path := folder / Path(name).expanduser()).is_file():
+            if (path := _path(folder, name)).is_file():
                 return path.resolve()
     raise ValueError(f"{unknown('profile', text, shipped)}, or the path of a YAML file")
 
@@ -121,7 +120,7 @@ def _anchored(layer: Layer, folder: Path, top: bool = True) -> Layer:
     """Read paths from the profile's own folder: those of data and weights if they exist there."""
     for key, value in layer.items():
         if top and key in ("plugins", "notebooks") and value is not None:
-            layer[key] = [str(_path(folder, str(name)).resolve()) for name in listed(value)]
+            layer[key] = [str(_path(folder, name).resolve()) for name in listed(value)]
         elif isinstance(value, dict):
             _anchored(value, folder, top=False)
         elif key in ("folder", "pretrained") and isinstance(value, str) and value != "imagenet":
@@ -129,18 +128,15 @@ def _anchored(layer: Layer, folder: Path, top: bool = True) -> Layer:
     return layer
 
 
-def _path(folder: Path, name: str) -> Path:
-    """macOS may part an accent from its letter, in a file's name or in the text."""
-    forms = (name, normalize("NFC", name), normalize("NFD", name))
-    paths = [folder / Path(form).expanduser() for form in forms]
-    return next(filter(Path.exists, paths), paths[0])
+def _path(folder: Path, name: object) -> Path:
+    return folder / Path(str(name)).expanduser()
 
 
 def _laid_on(keys: Layer, layer: Layer) -> Layer:
     """`layer` over `keys`. Its `seeds` and `training` win over inherited ones below them."""
     layer = copy.deepcopy(layer)
     if layer.pop("extends", None) and layer.get("seeds") is not None:
-        for section in (_under(keys, name) for name in keys if name not in _NAMED_FREELY):
+        for section in (_under(keys, name) for name in keys):
             for part in (part for part in (section, *_models(section)) if "seeds" in part):
                 part["seeds"] = layer["seeds"]
         for model in _models(keys):

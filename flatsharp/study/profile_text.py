@@ -17,7 +17,8 @@ from flatsharp.study.seeds import COMMA_IN_NUMBER, ambiguous
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 _TOO_LARGE = f"is over the limit of 256 KiB and {MAX_DEPTH} levels, with its aliases written out"
-_ON_DISK = ("extends", "name", "folder", "pretrained")
+_ON_DISK = ("extends", "name", "plugins", "notebooks", "folder", "pretrained")
+_SPELLINGS: dict[tuple[str, ...], Any] = {("datasets",): dataset_name, ("models",): model_name}
 _GAP = re.compile(r"(?<=\S)[ \t]+|^[ \t]+(?=[#\r\n]|$)", re.MULTILINE)  # not an indent
 
 
@@ -83,10 +84,9 @@ class _Walk:
         return node.value.strip() if as_typed else normalize("NFC", node.value.strip())
 
     def mapping(self, node: yaml.Node, keys: tuple[str, ...]) -> dict[str, Any]:
-        spellings = {("datasets",): dataset_name, ("models",): model_name}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key = spellings.get(keys[-1:], str)(str(self.plain(key_node, (*keys, ""))))
+            key = _SPELLINGS.get(keys[-1:], str)(str(self.plain(key_node, (*keys, ""))))
             where = self.place(key_node, (*keys, key))
             if key in own:
                 raise ValueError(f"{where} is given twice; keep one")
