@@ -70,8 +70,6 @@ class Condition(Keys):
         if "criterion" in own:
             own.setdefault("criterion_options", {})
         changes = inherited | own
-        if not changes["adaptive"]:
-            del changes["adaptive"]
         part, given = register.criterion[changes["criterion"]], changes["criterion_options"]
         options = {k: schema.typed(v, part.defaults.get(k)) for k, v in given.items()}
         part.settings(options)

@@ -346,7 +346,6 @@ def test_a_digest_follows_what_can_change_results_and_no_path(load, tmp_path):
     assert len({load(f"datasets: {{digits: {{models: {o}}}}}").digest() for o in orders}) == 2
 
 
-def test_adaptive_reaches_a_run_only_when_true(load):
+def test_adaptive_reaches_the_run(load):
     profile = load("extends: smoke\nconditions: {asam: {set: {rho: 0.5, adaptive: true}}}")
-    assert profile.conditions["asam"].changes(profile.training)["adaptive"] is True
-    assert "adaptive" not in profile.conditions["sam"].changes(profile.training)
+    assert [Study(profile).spec(name).adaptive for name in ("asam", "sam")] == [True, False]
