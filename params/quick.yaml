@@ -41,6 +41,7 @@ hyperparameter_grid:
   learning_rates: [0.01, 0.03]
 rho_sweep:
   seeds: 0-2
+  radii: [0, 0.005, 0.05, 0.25, 0.5]
 random_labels:
   seeds: 0-2
   shares: [0, 0.2, 0.6, 1]
