@@ -4,43 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flatsharp.data._readers.decode import MAX_IMAGE_SIZE
-    from flatsharp.data._readers.download import data_file, fetch
-    from flatsharp.data.catalogue import DATASETS, FETCHABLE, dataset_name
-    from flatsharp.data.corrupted import CorruptionSet, corruption_set
-    from flatsharp.data.load import load_images
-    from flatsharp.data.split import ImageSet, Split
+    from flatsharp.data._readers.download import data_file, fetch  # noqa: F401
+    from flatsharp.data.catalogue import DATASETS, MAX_IMAGE_SIZE, dataset_name  # noqa: F401
+    from flatsharp.data.corrupted import CorruptionSet, corruption_set  # noqa: F401
+    from flatsharp.data.load import load_images  # noqa: F401
+    from flatsharp.data.split import ImageSet, Split  # noqa: F401
 
-__all__ = [
-    "DATASETS",
-    "FETCHABLE",
-    "MAX_IMAGE_SIZE",
-    "CorruptionSet",
-    "ImageSet",
-    "Split",
-    "corruption_set",
-    "data_file",
-    "dataset_name",
-    "fetch",
-    "load_images",
-]
-_HOMES = {
-    "DATASETS": "catalogue",
-    "FETCHABLE": "catalogue",
-    "dataset_name": "catalogue",
-    "CorruptionSet": "corrupted",
-    "corruption_set": "corrupted",
-    "MAX_IMAGE_SIZE": "_readers.decode",
-    "data_file": "_readers.download",
-    "fetch": "_readers.download",
-    "load_images": "load",
-    "ImageSet": "split",
-    "Split": "split",
+_MODULES = {
+    "catalogue": ("DATASETS", "MAX_IMAGE_SIZE", "dataset_name"),
+    "corrupted": ("CorruptionSet", "corruption_set"),
+    "_readers.download": ("data_file", "fetch"),
+    "load": ("load_images",),
+    "split": ("ImageSet", "Split"),
 }
+__all__ = [name for names in _MODULES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that training and augmentation import without the file readers.
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,17 +6,7 @@ Addresses and checksums are quoted from public loaders, and were not tried again
 import re
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Download:
-    """An official archive. `checksum` is in pooch's form, "algorithm:hex"."""
-
-    url: str
-    checksum: str
-
-    @property
-    def filename(self) -> str:
-        return self.url.rpartition("/")[2]
+MAX_IMAGE_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -38,37 +28,36 @@ PUBLISHED = {
     ),
 }
 
-DOWNLOADS = {
-    "cifar10": Download(
+DOWNLOADS = {  # each official archive's address and checksum
+    "cifar10": (
         "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",
         "md5:c58f30108f718f92721af3b95e74349a",
     ),
-    "cifar100": Download(
+    "cifar100": (
         "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
         "md5:eb9058c3a382ffc7106e4002c42a8d85",
     ),
-    "tiny_imagenet": Download(
+    "tiny_imagenet": (
         "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
         "md5:90528d7ca1a48142e341f4ef8d21d0de",
     ),
-    "cifar10_c": Download(
+    "cifar10_c": (
         "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar",
         "sha256:c72763e101c723b7c507b96205f7e938912a5d587376173b825850cf3cb876a7",
     ),
-    "cifar100_c": Download(
+    "cifar100_c": (
         "https://zenodo.org/records/3555552/files/CIFAR-100-C.tar",
         "md5:11f0ed0f1191edbf9fa23466ae6021d3",
     ),
-    "tiny_imagenet_c": Download(
+    "tiny_imagenet_c": (
         "https://zenodo.org/records/8206060/files/Tiny-ImageNet-C.tar",
         "md5:f9c9a9dbdc11469f0b850190f7ad8be1",
     ),
 }
 
 DATASETS = ("digits", *PUBLISHED)
-FETCHABLE = tuple(DOWNLOADS)
 
-_SPELLINGS = {name.replace("_", ""): name for name in (*DATASETS, *FETCHABLE)} | {
+_SPELLINGS = {name.replace("_", ""): name for name in (*DATASETS, *DOWNLOADS)} | {
     "cifar10python": "cifar10",
     "cifar10batchespy": "cifar10",
     "cifar100python": "cifar100",

@@ -11,10 +11,11 @@ from pathlib import Path
 from flatsharp.data._readers.cache import Entry, cached
 from flatsharp.data._readers.decode import decode
 from flatsharp.data._readers.lookup import find_corruptions
-from flatsharp.data._readers.official import open_official
+from flatsharp.data._readers.official import Arrays, Pictures
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.data.corruptions import CORRUPTIONS, FOR_SMALL_IMAGES, SEVERITIES, VERSION, corrupt
-from flatsharp.data.split import ImageSet, Split, check_count
+from flatsharp.data.split import ImageSet, Split
+from flatsharp.errors import whole_number
 
 SMALL_SIDE = 16
 
@@ -45,7 +46,8 @@ def corruption_set(data: ImageSet, per_class: int | None = None) -> CorruptionSe
 
     Nothing is downloaded, and no image is decoded or generated until the set is iterated.
     """
-    check_count("per_class", per_class)
+    if per_class is not None:
+        whole_number("per_class", per_class)
     if data.name in PUBLISHED and (path := find_corruptions(data.name)):
         return _official(path, data, per_class)
     clean = data.test.subset(per_class, f"the test split of {data.name}")
@@ -53,45 +55,40 @@ def corruption_set(data: ImageSet, per_class: int | None = None) -> CorruptionSe
     # Neither promises the same random numbers or JPEG bytes from one release to the next.
     libraries = [version(library).split(".")[:2] for library in ("numpy", "pillow")]
     key = _key("regenerated", clean.digest, libraries)
-    return CorruptionSet("regenerated", names, key, partial(_regenerate, clean, names, key))
+
+    def make(name: str, severity: int) -> Entry:
+        return Split(corrupt(clean.images, name, severity), clean.labels.clone()), None
+
+    return CorruptionSet("regenerated", names, key, partial(_each, names, key, make))
+
+
+def _official(path: Path, data: ImageSet, per_class: int | None) -> CorruptionSet:
+    published, reader = PUBLISHED[data.name], Pictures if data.name == "tiny_imagenet" else Arrays
+    most = int(data.test.labels.bincount().max())
+    if per_class is None and most < published.per_class["test"]:
+        per_class = most
+    with reader(path, data.name) as files:
+        names, content = files.survey(data.classes)
+    source, side = f"{published.title}-C", data.test.images.shape[-1]
+    key = _key(source, content, per_class, side)
+    if len(names) < len(reader.NAMES):
+        source += f" ({len(names)} of {len(reader.NAMES)})"
+
+    def images() -> Corrupted:
+        def make(name: str, severity: int) -> Entry:
+            split = decode(files.examples(name, severity), side)
+            return split.subset(per_class, f"{name} in {path}"), None
+
+        with reader(path, data.name) as files:
+            yield from _each(names, key, make)
+
+    return CorruptionSet(source, names, key, images)
 
 
 def _key(source: str, *content: object) -> str:
     return f"{source}-v{VERSION}-{hashlib.sha256(repr(content).encode()).hexdigest()[:32]}"
 
 
-def _regenerate(clean: Split, names: tuple[str, ...], key: str) -> Corrupted:
-    def build(name: str, severity: int) -> Entry:
-        return Split(corrupt(clean.images, name, severity), clean.labels.clone()), None
-
-    for name, severity in product(names, SEVERITIES):
-        split, _ = cached(f"{clean.digest} {name} {severity}", key, partial(build, name, severity))
-        yield name, severity, split
-
-
-def _official(path: Path, data: ImageSet, per_class: int | None) -> CorruptionSet:
-    published = PUBLISHED[data.name]
-    most = int(data.test.labels.bincount().max())
-    if per_class is None and most < published.per_class["test"]:
-        per_class = most
-    with open_official(path, data.name) as files:
-        names, content = files.survey(data.classes)
-    source, side = f"{published.title}-C", data.test.images.shape[-1]
-    key = _key(source, content, per_class, side)
-    if len(names) < len(files.NAMES):
-        source += f" ({len(names)} of {len(files.NAMES)})"
-    images = partial(_read_official, path, data.name, names, key, per_class, side)
-    return CorruptionSet(source, names, key, images)
-
-
-def _read_official(
-    path: Path, dataset: str, names: tuple[str, ...], key: str, per_class: int | None, side: int
-) -> Corrupted:
-    def build(name: str, severity: int) -> Entry:
-        split = decode(files.examples(name, severity), side)
-        return split.subset(per_class, f"{name} in {path}"), None
-
-    with open_official(path, dataset) as files:
-        for name, severity in product(names, SEVERITIES):
-            slot = f"{path} {per_class} {side} {name} {severity}"
-            yield name, severity, cached(slot, key, partial(build, name, severity))[0]
+def _each(names: tuple[str, ...], key: str, make: Callable[[str, int], Entry]) -> Corrupted:
+    for case in product(names, SEVERITIES):
+        yield *case, cached(f"{key} {case}", "", partial(make, *case))[0]

@@ -17,8 +17,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from flatsharp.errors import unknown
-
 VERSION = 1  # raise it with any change to the images that come out
 SEVERITIES = (1, 2, 3, 4, 5)
 _BATCH_VALUES = 1 << 21
@@ -26,10 +24,6 @@ _BATCH_VALUES = 1 << 21
 
 def corrupt(images: Tensor, name: str, severity: int) -> Tensor:
     """Corrupt uint8 images (N x C x H x W). Each result depends on its own image and no other."""
-    if name not in CORRUPTIONS:
-        raise ValueError(unknown("corruption", name, CORRUPTIONS))
-    if severity not in SEVERITIES:
-        raise ValueError(f"severity must be from 1 to 5, not {severity!r}")
     function, constants = CORRUPTIONS[name]
     settings = np.atleast_1d(constants[severity - 1]).tolist()
     batches = []

@@ -2,23 +2,20 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from flatsharp.data._readers.cache import Entry, cached
-from flatsharp.data._readers.decode import MAX_IMAGE_SIZE, decode
+from flatsharp.data._readers.decode import decode
 from flatsharp.data._readers.doubts import about_overlap, about_pixels
 from flatsharp.data._readers.download import fetch
 from flatsharp.data._readers.layouts import Folders, Layout, Listing
 from flatsharp.data._readers.lookup import data_folder, find_dataset
 from flatsharp.data._readers.tree import DataError
 from flatsharp.data._readers.viewer import Example, Viewer
-from flatsharp.data.catalogue import DATASETS, PUBLISHED, dataset_name
-from flatsharp.data.split import ImageSet, check_count, first_of_each_class
-from flatsharp.errors import DataWarning, unknown
+from flatsharp.data.catalogue import DATASETS, MAX_IMAGE_SIZE, PUBLISHED, dataset_name
+from flatsharp.data.split import ImageSet, first_of_each_class
+from flatsharp.errors import DataWarning, unknown, whole_number
 
 DIGITS_TRAIN_PER_CLASS = 30
 
@@ -42,13 +39,10 @@ def load_images(
     >>> load_images("digits", train_per_class=5).train.images.shape
     torch.Size([50, 1, 8, 8])
     """
-    check_count("train_per_class", train_per_class)
-    check_count("test_per_class", test_per_class)
-    check_count("image_size", image_size)
-    if image_size is not None and image_size > MAX_IMAGE_SIZE:
-        raise ValueError(f"image_size is {image_size}, past the limit of {MAX_IMAGE_SIZE}")
+    if image_size is not None:
+        whole_number("image_size", image_size, most=MAX_IMAGE_SIZE)
     name = dataset_name(name)
-    with _source(name, folder) or _fetched(name) as source:
+    with _source(name, folder) as source:
         state = source.stamp()
         train, notes = _load(source, state, "train", train_per_class, image_size, require_full)
         test, test_notes = _load(source, state, "test", test_per_class, image_size, require_full)
@@ -87,8 +81,8 @@ class _Digits(Layout):
         return examples, list("0123456789")
 
 
-def _source(name: str, folder: str | Path | None) -> Layout | None:
-    """Where the images are, or None if they are to be downloaded."""
+def _source(name: str, folder: str | Path | None) -> Layout:
+    """Where the images are. Without FLATSHARP_DATA, a published set that is missing is fetched."""
     if name == "digits":
         if folder is not None:
             raise ValueError("digits come with scikit-learn: drop the folder, or rename your set")
@@ -111,66 +105,42 @@ def _source(name: str, folder: str | Path | None) -> Layout | None:
             f"{title} is not in {root} (FLATSHARP_DATA). "
             f"Put it there, or run `flatsharp fetch {name}`."
         )
-    return None
-
-
-def _fetched(name: str) -> Layout:
-    source = find_dataset(name, fetch(name))
-    assert source is not None
-    return source
+    return _source(name, fetch(name))
 
 
 def _load(
     source: Layout, state: str, part: str, per_class: int | None, size: int | None, full: bool
 ) -> Entry:
+    """One split's subset, and the notes on the whole: its class names and the doubts about it."""
     published = PUBLISHED.get(source.name)
-    if published and size == published.side:
-        size = None  # the same images, so share their entry in the cache
 
     def build() -> Entry:
         examples, classes = source.examples(part)
-        _check(source, part, examples, classes)
+        if published:
+            _check(source, part, examples, classes)
         viewer = Viewer(lambda: source.examples("train")[0] + source.examples("test")[0])
         split = decode(examples, size, viewer)
         doubts = source.passed_over() + about_pixels(split, part, source.path, viewer, bool(size))
         return split, {"classes": classes, "doubts": doubts}
 
-    def rows(labels: Tensor, notes: dict[str, Any]) -> Tensor:
-        if full and published:
-            whole = published.per_class[part]
-            if (labels.bincount(minlength=published.classes) != whole).any():
-                raise DataError(
-                    f"{source.path} is a sample of {published.title}, not the full set: it has "
-                    f"{len(labels):,} {part} images, and {source.name} has {whole:,} a class, "
-                    f"{whole * published.classes:,} in all. Run `flatsharp fetch {source.name}`."
-                )
-        if per_class is None:
-            return torch.arange(len(labels))
-        where = f"the {part} split of {source.name} in {source.path}"
-        return first_of_each_class(labels, per_class, where, notes["classes"])
-
-    return cached(f"{source.name} {source.path} {part} {size}", state, build, rows)
+    split, notes = cached(f"{source.name} {source.path} {part} {size}", state, build)
+    if full and published and (split.labels.bincount() != published.per_class[part]).any():
+        raise DataError(
+            f"{source.path} is a sample of {published.title}, not the full set: it has "
+            f"{len(split):,} {part} images of {published.per_class[part] * published.classes:,}. "
+            f"Run `flatsharp fetch {source.name}`."
+        )
+    where = f"the {part} split of {source.name} in {source.path}"
+    return split.subset(per_class, where, notes["classes"]), notes
 
 
 def _check(source: Layout, part: str, examples: list[Example], classes: list[str]) -> None:
-    """Refuse what cannot be the data set that it is named after."""
-    if not examples:
-        raise DataError(f"{source.path} has no {part} images. Replace it with a whole copy.")
-    if len(classes) < 2:
-        problem = f"{source.path} has one class. Give each class a folder in train/."
-        raise DataError(" ".join([problem, *source.passed_over()]))
-    for example in examples:
-        if not 0 <= example.label < len(classes):
-            raise DataError(
-                f"{example.where} has the label {example.label}, but there are {len(classes)} "
-                "classes. Replace it with a whole copy."
-            )
-    if published := PUBLISHED.get(source.name):
-        present = len({example.label for example in examples})
-        height, width = decode(examples[:1]).images.shape[2:]
-        if {len(classes), present} != {published.classes} or {height, width} != {published.side}:
-            raise DataError(
-                f"{source.path} has {part} images of {width} x {height} pixels in {present} of "
-                f"{len(classes)} classes, but {published.title} has {published.side} x "
-                f"{published.side} in {published.classes}. Replace it, or give it its own name."
-            )
+    """Refuse what cannot be the published set that it is named after."""
+    published, present = PUBLISHED[source.name], len({example.label for example in examples})
+    height, width = decode(examples[:1]).images.shape[2:] if examples else (0, 0)
+    if {len(classes), present} != {published.classes} or {height, width} != {published.side}:
+        raise DataError(
+            f"{source.path} has {part} images of {width} x {height} pixels in {present} of "
+            f"{len(classes)} classes, but {published.title} has {published.side} x "
+            f"{published.side} in {published.classes}. Replace it, or give it its own name."
+        )

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 
 import torch
 from torch import Tensor
+
+from flatsharp.errors import whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +33,14 @@ class Split:
         content.update(self.labels.cpu().numpy().astype("<i8").tobytes())
         return content.hexdigest()
 
-    def subset(self, per_class: int | None, where: str = "the split") -> "Split":
-        """The first `per_class` images of each class, in the same order; all of them for None.
+    def subset(
+        self, per_class: int | None, where: str = "the split", classes: Sequence[str] = ()
+    ) -> "Split":
+        """A copy of the first `per_class` images of each class, in order; of all for None.
 
-        `where` names these images in the error, if a class has too few.
+        `where` and `classes` are the names for the error, if a class has too few.
         """
-        if per_class is None:
-            return self
-        rows = first_of_each_class(self.labels, per_class, where)
+        rows = first_of_each_class(self.labels, per_class, where, classes)
         return Split(self.images[rows], self.labels[rows])
 
 
@@ -53,22 +54,16 @@ class ImageSet:
     classes: tuple[str, ...]
 
 
-def check_count(what: str, value: object) -> None:
-    """Refuse anything but None or a whole number from 1 up."""
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{what} must be a whole number of at least 1, not {value!r}")
-
-
 def first_of_each_class(
-    labels: Tensor, per_class: int, where: str = "the split", classes: Sequence[str] = ()
+    labels: Tensor, per_class: int | None, where: str = "the split", classes: Sequence[str] = ()
 ) -> Tensor:
-    """The rows, ascending, of the first `per_class` examples of each class.
+    """The rows, ascending, of the first `per_class` examples of each class; all for None.
 
     Without `classes`, the labels that occur are the classes.
     """
-    check_count("the number of images a class", per_class)
+    if per_class is None:
+        return torch.arange(len(labels))
+    whole_number(f"per_class, for {where},", per_class)
     if classes:
         names, counts = list(classes), labels.bincount(minlength=len(classes))
     else:

@@ -1,4 +1,6 @@
-import errno
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -36,7 +38,7 @@ def test_a_second_load_decodes_nothing(root, sample, monkeypatch):
 
 def test_changed_files_replace_their_entry(root, sample):
     for count in (2, 3):
-        sample(train=count).parquet(root)
+        sample(train=count).parquet(root / "cifar10")
         assert len(load_images("cifar10").train) == 10 * count
     assert len(entries()) == 2
 
@@ -67,21 +69,21 @@ def test_callers_at_the_same_time_build_once(build):
     build.assert_called_once()
 
 
-def test_an_unwritable_cache_is_skipped(build, tmp_path, monkeypatch):
+def test_an_unwritable_cache_is_named(build, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FLATSHARP_CACHE", str(tmp_path / "file" / "cache"))
-    assert cache.cached("slot", "stamp", build)[0].digest == SPLIT.digest
+    with pytest.raises(OSError, match="file/cache"):
+        cache.cached("slot", "stamp", build)
 
 
-def test_a_full_disk_leaves_nothing_behind(build, monkeypatch):
-    monkeypatch.setattr("os.fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
-    assert cache.cached("slot", "stamp", build)[0].digest == SPLIT.digest
-    assert entries() == []
-
-
-def test_what_a_killed_writer_left_is_removed(build):
-    cache.cached("slot", "stamp", build)
-    [file] = entries()
-    file.rename(file.with_name(f".{file.name}.0123abcd.partial"))
-    cache.cached("slot", "stamp", build)
-    assert entries() == [file]
+def test_data_on_disk_is_read_without_pooch_or_pydantic(root, sample, put, tmp_path):
+    sample().parquet(root / "cifar10")
+    put(root / "a.txt", b"")
+    code = (
+        "import sys; sys.modules.update(pooch=None, pydantic=None, platformdirs=None); "
+        "from flatsharp.data import *; corruption_set(load_images('cifar10')); "
+        "data_file('a.txt', '', 'md5:d41d8cd98f00b204e9800998ecf8427e')"
+    )
+    environment = os.environ | {"FLATSHARP_CACHE": "", "XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert len(list(tmp_path.glob("flatsharp/decoded/*.safetensors"))) == 2

@@ -107,11 +107,11 @@ def test_damaged_official_files_are_refused_before_any_is_used(cifar, official, 
 
     fog = official / "fog.npy"
     fog.write_bytes(fog.read_bytes()[:5000])
-    refused(r"fog\.npy: .*flatsharp fetch cifar10_c")
+    refused(r"fog\.npy: .*whole copy")
     np.save(fog, np.array([{}]), allow_pickle=True)
     refused(r"fog\.npy: .*allow_pickle")
     np.save(fog, np.zeros((5, 32, 32, 3), np.uint8))
-    refused(r"fog\.npy is uint8 \(5, ")
+    refused(r"fog\.npy is uint8 \(5, .*flatsharp fetch cifar10_c")
     fog.unlink()
     refused(r"has no fog\.npy")
     np.save(official / "labels.npy", np.arange(100))

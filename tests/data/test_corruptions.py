@@ -146,10 +146,3 @@ def test_fog_is_diamond_square_on_a_torus():
     cloud = (cloud - cloud.min()) / np.ptp(cloud)
     foggy = corruptions.fog(np.full((1, 1, 8, 8), 0.5), Chance(np.arange(1), ""), 1, 2)
     np.testing.assert_allclose(foggy[0, 0], (0.5 + cloud) / 3, atol=1e-6)
-
-
-def test_unknown_names_and_severities_are_refused():
-    with pytest.raises(ValueError, match="did you mean 'fog'"):
-        corrupt(GREY, "fogg", 1)
-    with pytest.raises(ValueError, match="from 1 to 5"):
-        corrupt(GREY, "fog", 0)

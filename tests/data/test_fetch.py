@@ -4,9 +4,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from flatsharp.data import FETCHABLE, corruption_set, data_file, fetch, load_images
+from flatsharp.data import corruption_set, data_file, fetch, load_images
 from flatsharp.data._readers import download
-from flatsharp.data.catalogue import DOWNLOADS, Download
+from flatsharp.data.catalogue import DOWNLOADS
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,10 +30,10 @@ def server(sample, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.length, server.status, server.requests = body, len(body), 200, 0
-        for name, official in DOWNLOADS.items():
-            algorithm = official.checksum.partition(":")[0]
-            download.DOWNLOADS[name] = Download(
-                f"http://127.0.0.1:{server.server_port}/{official.filename}",
+        for name, (url, checksum) in DOWNLOADS.items():
+            algorithm = checksum.partition(":")[0]
+            download.DOWNLOADS[name] = (
+                f"http://127.0.0.1:{server.server_port}/{url.rpartition('/')[2]}",
                 f"{algorithm}:{hashlib.new(algorithm, body).hexdigest()}",
             )
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -41,11 +41,7 @@ def server(sample, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def files(folder):
-    return [file for file in folder.iterdir() if file.suffix != ".lock"]
-
-
-@pytest.mark.parametrize("name", FETCHABLE)
+@pytest.mark.parametrize("name", ["cifar10", "cifar10_c"])
 def test_fetch_downloads_once_with_a_progress_bar(name, server, root, capsys):
     path = fetch(name.upper())
     assert (path.parent, path.read_bytes()) == (root, server.body)
@@ -75,35 +71,31 @@ def test_a_read_only_data_folder_sends_downloads_to_the_cache(server, root, samp
     monkeypatch.setattr(download.os, "access", lambda path, *_, **__: path != root)
     assert fetch("cifar10").parent.name == "downloads"
     assert len(load_images("cifar10").train) == 30
-    (root / "cifar-10-python.tar.gz").write_bytes(b"half")
-    with pytest.raises(ValueError, match="fails its checksum, and its folder is read-only"):
-        fetch("cifar10")
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ({"body": b"half"}, "cannot download"),
-        ({"body": b"half", "length": None}, "fails its checksum"),
-        ({"body": b"<html>", "length": 6}, "fails its checksum"),
-        ({"status": 404}, "cannot download .*404"),
+        ({"body": b"half"}, "Connection broken"),
+        ({"body": b"half", "length": None}, "does not match"),
+        ({"body": b"<html>", "length": 6}, "does not match"),
+        ({"status": 404}, "404"),
     ],
 )
 def test_a_broken_download_leaves_nothing(fault, message, server, root):
     vars(server).update(fault)
     with pytest.raises(ValueError, match=f"{message}.*Try again"):
         fetch("cifar10")
-    assert files(root) == []
+    assert not any(root.iterdir())
 
 
 def test_what_an_earlier_broken_download_left_is_replaced(server, root):
     (root / "cifar-10-python.tar.gz").write_bytes(server.body[:100])
-    (root / ".cifar-10-python.tar.gz.partial").write_bytes(server.body[:100])
     assert fetch("cifar10").read_bytes() == server.body
-    assert len(files(root)) == 1
+    assert len(list(root.iterdir())) == 1
 
 
-def test_an_unknown_name_gets_the_nearest():
+def test_an_unknown_name_gets_the_nearest(server):
     with pytest.raises(ValueError, match="did you mean 'tiny_imagenet'"):
         fetch("tiny_imagnet")
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from flatsharp.data import Split, load_images
+from flatsharp.data._readers.lookup import find_dataset
 
 
 def digests(data):
@@ -83,10 +84,8 @@ def test_tiny_imagenet_validation_images_take_their_labels_from_the_annotations(
         ("packed", ""),
         ("unpacked", ""),
         ("unpacked", "CIFAR10/cifar-10-python"),
-        ("parquet", ""),
         ("parquet", "cifar10/plain_text"),
         ("parquet", "uoft-cs/cifar10/plain_text"),
-        ("parquet", "hub/datasets--uoft-cs--cifar10/snapshots/0b27149/plain_text"),
         ("folders", "CIFAR-10"),
     ],
 )
@@ -99,6 +98,18 @@ def test_data_is_found_where_people_keep_it(layout, place, root, sample):
         load_images("cifar100")
 
 
+@pytest.mark.parametrize(
+    ("name", "inner"),
+    [("cifar10", "plain_text"), ("cifar100", "cifar100"), ("tiny_imagenet", "data")],
+)
+def test_hugging_faces_repositories_are_found_by_name_or_by_folder(name, inner, root, sample):
+    files = sample(name, 1, 1).parquet(root / name / inner)
+    assert find_dataset(name).path == files
+    (root / name).rename(root / "0b27149")
+    assert find_dataset(name) is None
+    assert find_dataset(name, root / "0b27149").path == root / "0b27149" / inner
+
+
 @pytest.mark.parametrize("layout", ["packed", "unpacked", "parquet", "folders"])
 def test_a_replaced_published_set_is_read_again(layout, root, sample):
     getattr(sample(train=1), layout)(root / "cifar10")
@@ -108,7 +119,7 @@ def test_a_replaced_published_set_is_read_again(layout, root, sample):
 
 
 def test_the_official_archive_is_preferred_to_a_sample(root, sample):
-    sample(train=1).parquet(root)
+    sample(train=1).parquet(root / "CIFAR-10")
     sample(train=3).packed(root / "cifar10")
     assert len(load_images("cifar10").train) == 30
 
@@ -129,7 +140,7 @@ def test_reading_writes_nothing_into_the_data_folder(root, sample):
     ],
 )
 def test_damaged_files_are_named_in_one_line(name, layout, file, root, sample):
-    getattr(sample(name, 1, 1), layout)(root)
+    getattr(sample(name, 1, 1), layout)(root := root / name)
     whole = (root / file).read_bytes()
     for content in (whole[: len(whole) // 2], whole[:-6], b"", b"<html>Not found</html>"):
         (root / file).write_bytes(content)
@@ -156,14 +167,14 @@ def test_a_flipped_bit_in_an_archive_is_noticed(root, sample):
     ],
 )
 def test_missing_files_are_named(layout, file, message, root, sample):
-    next(getattr(sample(), layout)(root).glob(file)).unlink()
+    next(getattr(sample(), layout)(root / "cifar10").glob(file)).unlink()
     with pytest.raises(ValueError, match=message):
         load_images("cifar10")
 
 
 def test_another_data_set_under_this_name_is_refused(root, sample):
     sample().parquet(root / "cifar100")
-    with pytest.raises(ValueError, match=r"train-00000.*columns.*CIFAR-100 has .*fine_label"):
+    with pytest.raises(ValueError, match=r"train-00000.*columns are .*, not .*fine_label"):
         load_images("cifar100")
     shutil.rmtree(sample().folders(root / "cifar10") / "test" / "cat")
     with pytest.raises(ValueError, match=r"in 9 of 10 classes, but CIFAR-10"):

@@ -105,7 +105,7 @@ def test_a_truncated_image_or_a_dead_link_is_named(birds):
         load_images("birds")
     file.unlink()
     file.symlink_to(birds / "gone.png")
-    with pytest.raises(ValueError, match=r"owl/2\.png: No such file"):
+    with pytest.raises(ValueError, match=r"owl/2\.png: .*No such file"):
         load_images("birds")
 
 
@@ -133,7 +133,7 @@ def test_the_two_splits_must_have_one_size(birds, put):
 
 
 def test_limits(birds, put, monkeypatch):
-    with pytest.raises(ValueError, match=f"limit of {MAX_IMAGE_SIZE}"):
+    with pytest.raises(ValueError, match=f"at most {MAX_IMAGE_SIZE}"):
         load_images("birds", image_size=MAX_IMAGE_SIZE + 1)
     put(birds / "train/Wren/0.png", Image.new("L", (MAX_IMAGE_SIZE + 1, 1)))
     with pytest.raises(ValueError, match=rf"0\.png is .* limit of {MAX_IMAGE_SIZE}"):

@@ -92,14 +92,14 @@ def test_too_many_a_class_names_the_data_set_and_the_counts():
 @pytest.mark.parametrize("argument", ["train_per_class", "test_per_class", "image_size"])
 @pytest.mark.parametrize("value", [0, -1, 2.5, True, "3"])
 def test_counts_must_be_positive_whole_numbers(argument, value):
-    with pytest.raises(ValueError, match=argument):
+    with pytest.raises((TypeError, ValueError), match=argument.split("_")[0] + ".* must be"):
         load_images("digits", **{argument: value})
 
 
 def test_a_sample_is_refused_where_the_full_set_is_required(root, sample):
     sample("cifar100", 1, 1).parquet(root / "cifar100")
     for _ in ("decoded", "cached"):
-        with pytest.raises(ValueError, match=r"sample of CIFAR-100.* 100 train .* 50,000 .*fetch"):
+        with pytest.raises(ValueError, match=r"sample of CIFAR-100.* 100 train .* 50,000.*fetch"):
             load_images("cifar100", require_full=True)
 
 

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from flatsharp.data._readers.tree import DataError
 from flatsharp.data._readers.viewer import Example, Viewer
+from flatsharp.data.catalogue import MAX_IMAGE_SIZE
 from flatsharp.data.split import Split
 
-MAX_IMAGE_SIZE = 1024
 MAX_SPLIT_BYTES = 32 << 30
 
 

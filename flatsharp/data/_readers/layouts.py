@@ -30,7 +30,7 @@ _nfc = partial(normalize, "NFC")  # macOS may store "é" as two characters
 
 
 def is_image(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
+    return not name.endswith("/") and PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
 def in_label_order(classes: Iterable[str]) -> list[str]:
@@ -40,11 +40,7 @@ def in_label_order(classes: Iterable[str]) -> list[str]:
 
 
 class Layout(Tree):
-    """The data set `name`, kept at `path`."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        super().__init__(path)
-        self.name = name
+    """A data set's training and test images."""
 
     def examples(self, part: str) -> Listing:
         raise NotImplementedError
@@ -73,8 +69,10 @@ class Folders(Layout):
                     f"{self.path / 'train'}. Give both splits the same class names."
                 )
             examples.append(Example(f"{self.path}/{file}", label, partial(self.read, file)))
-        if not examples:
+        if not examples or len(classes) < 2:
             problem = f"{self.path} has no images in {folder}/<class>/. Put them there."
+            if examples:
+                problem = f"{self.path} has one class. Give each class a folder in train/."
             raise DataError(" ".join([problem, *self.passed_over()]))
         return examples, classes
 
@@ -108,7 +106,7 @@ class Folders(Layout):
 
     @cached_property
     def _images(self) -> list[str]:
-        return list(filter(is_image, self.names))
+        return sorted(filter(is_image, self.entries))
 
     @cached_property
     def _test_folder(self) -> str:
@@ -148,13 +146,6 @@ class Batches(Layout):
 
     TOP = ("batches.meta", *_BATCHES, "test_batch", "meta", "train", "test")
 
-    def is_unpacked_here(self) -> bool:
-        cifar10 = self.name == "cifar10"
-        marks = (
-            ("batches.meta", "data_batch_1", "test_batch") if cifar10 else ("meta", "train", "test")
-        )
-        return sum((self.path / mark).is_file() for mark in marks) >= 2
-
     def examples(self, part: str) -> Listing:
         if self.name == "cifar10":
             meta, prefix = "batches.meta", ""
@@ -171,7 +162,9 @@ class Batches(Layout):
                 if data.dtype != np.uint8 or data.shape[1:] != (3072,):
                     raise ValueError(f"its data is {data.dtype} {data.shape}, not uint8 (N, 3072)")
                 images = data.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-                pairs = zip(batch[f"{prefix}labels"], images, strict=True)
+                if wrong := set(labels := batch[f"{prefix}labels"]) - set(range(len(classes))):
+                    raise ValueError(f"it has the label {wrong.pop()}, of {len(classes)}")
+                pairs = zip(labels, images, strict=True)
                 examples += [Example(str(where), int(label), image) for label, image in pairs]
         return examples, classes
 
@@ -213,35 +206,20 @@ class Parquet(Layout):
     def stamp(self) -> str:
         return stamp(self.shards("train") + self.shards("test"))
 
-    def has_columns(self) -> bool:
-        """Whether the columns are this data set's."""
-        import pyarrow.parquet
-
-        with reading(first := self.shards("train")[0]):
-            return set(PUBLISHED[self.name].columns) <= set(
-                pyarrow.parquet.read_schema(first).names
-            )
-
     def examples(self, part: str) -> Listing:
         import pyarrow.parquet
 
-        published = PUBLISHED[self.name]
-        image_column, label_column = published.columns
-        examples, classes = [], []
+        published, examples = PUBLISHED[self.name], []
+        image_column, label_column = columns = published.columns
         for shard in self._all_shards(part):
             with reading(shard), pyarrow.parquet.ParquetFile(shard) as file:
-                schema = file.schema_arrow
-                if not {image_column, label_column} <= set(schema.names):
-                    raise DataError(
-                        f"{shard} has the columns {schema.names}, but {published.title} has "
-                        f"{list(published.columns)}. Check that it is the right data set."
-                    )
+                if not set(columns) <= set((schema := file.schema_arrow).names):
+                    raise ValueError(f"its columns are {schema.names}, not {list(columns)}")
                 names = _label_names(schema.metadata, label_column)
                 names = names or [str(label) for label in range(published.classes)]
                 classes = in_label_order(names)
                 labels = {given: classes.index(name) for given, name in enumerate(names)}
-                table = file.read(columns=[image_column, label_column], use_threads=False)
-                for index, row in enumerate(table.to_pylist()):
+                for index, row in enumerate(file.read(columns, use_threads=False).to_pylist()):
                     if (given := row[label_column]) not in labels:
                         raise ValueError(f"row {index} has the label {given}, of {len(names)}")
                     content = partial(bytes, row[image_column]["bytes"])

@@ -37,12 +37,8 @@ def stamp(files: Iterable[str | Path]) -> str:
     """A string that changes when any of `files` is moved, resized or rewritten."""
     total = hashlib.sha256()
     for file in files:
-        try:
+        with reading(file, "Restore or remove it."):
             status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
-        except OSError as error:
-            raise DataError(
-                f"cannot read {file}: {error.strerror}. Restore or remove it."
-            ) from None
         # A copy or an unpacked archive may keep the modification time, but never the change time.
         facts = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         total.update(os.fsencode(f"{file}\0{facts}\0"))
@@ -50,17 +46,13 @@ def stamp(files: Iterable[str | Path]) -> str:
 
 
 class Tree(ExitStack):
-    """Files by relative name, less clutter. An archive opens on first use; close it after."""
+    """A data set's files by relative name, less clutter. An archive stays open until `close`."""
 
     TOP: tuple[str, ...] = ()  # if given, all else at the top of a folder is passed over
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str) -> None:
         super().__init__()
-        self.path = path
-
-    @cached_property
-    def names(self) -> list[str]:
-        return sorted(name for name in self.entries if not name.endswith("/"))
+        self.path, self.name = path, name
 
     def read(self, name: str) -> bytes:
         if name not in self.entries:
@@ -69,10 +61,10 @@ class Tree(ExitStack):
             return self.entries[name]()
 
     def stamp(self) -> str:
-        """Changes with the entries. It is empty for a folder without files."""
+        """Changes with the entries."""
         if not self.path.is_dir():
             return stamp([self.path])
-        return stamp(f"{self.path}/{name}" for name in sorted(self.entries)) if self.names else ""
+        return stamp(f"{self.path}/{name}" for name in sorted(self.entries))
 
     @cached_property
     def entries(self) -> dict[str, Callable[[], bytes]]:
@@ -106,9 +98,7 @@ class Tree(ExitStack):
             pass
 
         def read(member: tarfile.TarInfo) -> bytes:
-            file = archive.extractfile(member)
-            assert file is not None
-            return file.read()
+            return archive.extractfile(member).read()  # type: ignore[union-attr]
 
         return [(member.name + "/" * member.isdir(), partial(read, member)) for member in members]
 
