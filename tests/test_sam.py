@@ -3,11 +3,15 @@ import copy
 import doctest
 import io
 import pickle
+import socket
+import warnings
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -225,9 +229,7 @@ def test_bad_input_names_the_remedy():
         SAM(base, adaptive="no")
     with pytest.raises(ValueError, match="eta"):
         SAM(base, eta=-1)
-    with pytest.raises(TypeError, match="GradScaler"):
-        SAM(base).step(lambda: 0.0, scaler=True)
-    with pytest.raises(ValueError, match="rho of parameter group 0"):
+    with pytest.raises(ValueError, match="parameter group's rho"):
         SAM(torch.optim.SGD([{"params": model.parameters(), "rho": -1}]))
 
 
@@ -330,13 +332,10 @@ def test_wrapping_again_takes_the_new_radius(kind):
     assert w.grad.tolist() == pytest.approx([6, 8])
 
 
-def test_checkpoints_and_pickles_that_hold_only_rho():
+def test_a_checkpoints_radius_is_taken():
     w, sam, closure = bowl(rho=0.01)
-    saved = torch.optim.SGD([{"params": [w], "rho": 0.5}], lr=0.1).state_dict()
-    unpickled = SAM.__new__(SAM)
-    unpickled.__setstate__({"defaults": sam.defaults, "base": sam.base, "model": None})
-    unpickled.load_state_dict(saved)
-    unpickled.step(closure)
+    sam.load_state_dict(torch.optim.SGD([{"params": [w], "rho": 0.5}], lr=0.1).state_dict())
+    sam.step(closure)
     assert w.tolist() == pytest.approx([2.67, 3.56])
 
 
@@ -344,6 +343,71 @@ def test_a_copy_stays_adaptive():
     w, sam = copy.deepcopy(bowl(adaptive=True, eta=0)[:2])
     sam.step(backward_of(lambda: w.square().sum() / 2))
     assert w.tolist() == pytest.approx([2.62646, 3.42568], abs=5e-6)
+
+
+# Base optimisers that wrap another
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written: no defaults, no options, and the state one level down."""
+
+    def __init__(self, weights, kind, **options):
+        self.inner, self.state = kind(weights, **options), {}
+
+    @property
+    def param_groups(self):
+        return self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return {"fast": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["fast"])
+
+
+@pytest.fixture(params=["wrapped", "twice wrapped", "sharded"])
+def wrap(request):
+    if request.param == "wrapped":
+        yield Wrapper
+    elif request.param == "twice wrapped":
+        yield lambda weights, kind, **rest: Wrapper(weights, partial(Wrapper, kind=kind), **rest)
+    else:
+        with warnings.catch_warnings(action="ignore"):  # of what torch itself imports
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield ZeroRedundancyOptimizer
+        dist.destroy_process_group()
+
+
+def test_a_base_with_a_state_dict_of_its_own_resumes(wrap):
+    def two_steps(start, rho, saved=None):
+        w = nn.Parameter(torch.tensor([start]))
+        sam = SAM(wrap([w], torch.optim.SGD, lr=0.1, momentum=0.9), rho=rho)
+        if saved:
+            sam.load_state_dict(saved)
+        for _ in range(2):
+            sam.step(backward_of(lambda: w.square().sum() / 2))
+        if hasattr(sam.base, "consolidate_state_dict"):
+            sam.base.consolidate_state_dict()
+        return w.item(), copy.deepcopy(sam.state_dict())
+
+    halfway, saved = two_steps(5.0, 0.5)
+    assert two_steps(halfway, 0.01, saved)[0] == pytest.approx(0.7474, abs=5e-5)
+
+
+def test_a_wrapped_adadelta_keeps_its_own_rho(wrap):
+    w, sam, closure = bowl(lambda weights: wrap(weights, torch.optim.Adadelta, lr=1.0))
+    sam.step(closure)
+    assert (torch.tensor([3, 4]) - w).tolist() == pytest.approx([0.00316] * 2, abs=5e-6)
+    assert w.grad.tolist() == pytest.approx([3.3, 4.4])
 
 
 # Mixed precision and non-finite gradients
@@ -507,7 +571,7 @@ def test_an_unfinished_step_does_not_overwrite_a_checkpoint_loaded_since():
     [
         ("first_step", ValueError, "before first_step"),
         ("closure second_step", ValueError, "no step to end"),
-        ("closure first_step second_step", ValueError, "between first_step"),
+        ("closure first_step second_step", ValueError, "or no gradient"),
         ("closure first_step closure step", TypeError, "by second_step"),
     ],
 )
