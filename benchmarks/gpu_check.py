@@ -41,6 +41,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 # Relative. Rounding that moves a ReLU across zero changes a derivative by far more than it changes
 # a value, and batch norm in training spreads it. A count may differ by an example near a boundary.
 VALUE, DERIVATIVE, STEP, COUNT = 1e-4, 1e-2, 5e-2, 0.1
+FLOAT32 = 3e-5  # of one product, which float32 rounds by under 1e-6 and TF32 by 3e-4
 TOLERANCES = dict.fromkeys(["loss", "weight_norm", "fisher_rao", "relative_flatness"], VALUE)
 TOLERANCES["boundary_crossings"] = COUNT
 
@@ -50,6 +51,7 @@ class Check:
     name: str
     difference: Callable[[], float]
     tolerance: float
+    control: bool = False  # passes only above the tolerance
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,38 @@ def augmentation_checks(device: torch.device) -> Iterator[Check]:
         yield Check(type(augmentation).__name__, partial(difference, augmentation), VALUE)
 
 
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def tf32_checks(device: torch.device) -> Iterator[Check]:
+    """A caller who allows TF32 gets it from plain torch, and float32 from the measures.
+
+    The layers are wide, since on narrow ones the libraries may not use TF32 even where allowed.
+    """
+    images = torch.randn(64, 64, 8, 8, generator=stream(0, "tf32"))
+    labels = torch.zeros(len(images), dtype=torch.int64)
+    nets = {
+        "convolution": nn.Sequential(nn.Conv2d(64, 64, 3, bias=False), nn.Flatten()),
+        "matrix product": nn.Sequential(nn.Flatten(), nn.Linear(64 * 8 * 8, 256, bias=False)),
+    }
+
+    def difference(net: nn.Module, take: Callable[[nn.Module], Tensor]) -> float:
+        exact = copy.deepcopy(net).double()(images.double()).detach()
+        backends = torch.backends
+        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = True
+        try:
+            return relative(take(copy.deepcopy(net).to(device)).detach(), exact)
+        finally:
+            backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+
+    for name, net in nets.items():
+        plain = partial(difference, net, lambda net: net(images.to(device)))
+        yield Check(f"TF32 rounds a plain {name}", plain, FLOAT32, control=True)
+        ours = partial(difference, net, lambda net: measures.predict_logits(net, (images, labels)))
+        yield Check(f"TF32 leaves a measured {name} alone", ours, FLOAT32)
+
+
 def measure_checks(model: str, device: torch.device) -> Iterator[Check]:
     """The same weights on both devices. The data stays on the CPU, as a user's loader leaves it."""
     spec = spec_of(model).replace(epochs=15, learning_rate=0.01)
@@ -113,17 +147,8 @@ def measure_checks(model: str, device: torch.device) -> Iterator[Check]:
         logits = measures.predict_logits(net, data)
         return measures.expected_calibration_error(logits.to(home), examples.targets.to(home))
 
-    def despite_tf32(net: nn.Module) -> Tensor:
-        backends = torch.backends
-        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = True
-        try:
-            return measures.predict_logits(net, data)
-        finally:
-            backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
-
     takes: list[tuple[str, Callable[[nn.Module], Any], float]] = [
         ("logits", lambda net: measures.predict_logits(net, data), VALUE),
-        ("logits when the caller allows TF32", despite_tf32, VALUE),
         *((n, partial(measured, n), TOLERANCES.get(n, DERIVATIVE)) for n in measures.MEASURES),
         ("ece", calibration, DERIVATIVE),
         ("PGD", lambda net: measures.adversarial_accuracy(net, data, 8 / 255, steps=2), COUNT),
@@ -186,19 +211,21 @@ def passes(check: Check) -> bool:
     except Exception as error:
         print(f"FAIL {check.name}: {type(error).__name__}: {error}", flush=True)
         return False
-    passed = difference <= check.tolerance
+    passed = difference > check.tolerance if check.control else difference <= check.tolerance
+    bound = f"{'must exceed' if check.control else 'limit'} {check.tolerance:g}"
     verdict = "ok  " if passed else "FAIL"
-    print(f"{verdict} {check.name:<56} {difference:7.1e} (limit {check.tolerance:g})", flush=True)
+    print(f"{verdict} {check.name:<56} {difference:7.1e} ({bound})", flush=True)
     return passed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "mps", "cpu"], default="cuda")
-    parser.add_argument("--models", nargs="+", choices=list(WIDTHS), default=list(WIDTHS))
+    parser.add_argument("--models", nargs="*", choices=list(WIDTHS), default=list(WIDTHS))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args(arguments)
     os.environ.update(ENVIRONMENT)  # cuBLAS reads its part when it is first used
+    del os.environ["NVIDIA_TF32_OVERRIDE"]  # it would forbid TF32 whatever torch's flags say
     device = torch.device(options.device)
     try:
         name = gpus(use=True)[0] if device.type == "cuda" else device.type
@@ -209,6 +236,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     configure_torch()
     print(f"Relative differences between {name} and the CPU, with torch {torch.__version__}")
     results = [passes(check) for check in augmentation_checks(device)]
+    if has_tf32(device):
+        results += map(passes, tf32_checks(device))
+    else:
+        print(f"TF32 is not checked: {name} has none")
     for model in options.models:
         results += map(passes, measure_checks(model, device))
         if device.type != "mps":  # there, models are only measured

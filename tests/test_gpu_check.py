@@ -39,3 +39,28 @@ def test_without_a_gpu_it_says_so():
     done = gpu_check()
     assert done.returncode == 2
     assert done.stderr.startswith("No GPU")
+
+
+# A stand-in for TF32: layers keep 10 bits of their inputs where torch and the environment let them.
+ROUNDING = """
+import os, torch
+def rounding(layer):
+    def call(x, *rest):
+        allowed = torch.get_float32_matmul_precision() != "highest"
+        if allowed and x.dtype == torch.float32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+            x = x.half().float()
+        return layer(x, *rest)
+    return call
+F = torch.nn.functional
+gpu_check.has_tf32 = lambda device: True
+gpu_check.main()  # nothing rounds, so the controls fail
+F.conv2d, F.linear = rounding(F.conv2d), rounding(F.linear)
+gpu_check.main()  # all is well
+gpu_check.measures.predict_logits = lambda net, data: net(data[0])  # TF32 is left on
+"""
+
+
+def test_the_tf32_check_and_its_control_can_each_fail():
+    done = gpu_check("--device", "cpu", "--models", before=f"exec({ROUNDING!r})")
+    verdicts = [line.split()[0] for line in done.stdout.splitlines() if " TF32 " in line]
+    assert verdicts == ["FAIL", "ok"] * 2 + ["ok", "ok"] * 2 + ["ok", "FAIL"] * 2, done.stderr
