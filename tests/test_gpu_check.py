@@ -7,7 +7,7 @@ from flatsharp.measures import MEASURES
 
 ABSENT = (
     "IPython ipykernel jupytext matplotlib nbclient pandas papermill pooch pyarrow pydantic "
-    "PIL safetensors sklearn submitit torchmetrics torchvision tqdm yaml"
+    "PIL safetensors sklearn submitit torchmetrics torchvision"
 )
 
 
