@@ -1,6 +1,7 @@
 """The `flatsharp` command."""
 
 import argparse
+import os
 import signal
 import sys
 import warnings
@@ -14,6 +15,9 @@ MAX_JOBS = 1024
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    for name in ("store", "jobs", "fresh"):  # kernels and workers find these in their environment
+        if value := getattr(options, name, None):
+            os.environ[f"FLATSHARP_{name.upper()}"] = str(value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
@@ -37,9 +41,11 @@ def _reproduce(options: argparse.Namespace) -> None:
         raise ValueError(f"--jobs must be from 1 to {MAX_JOBS}, not {options.jobs}")
     if len(dict(options.parameters)) < len(options.parameters):
         raise ValueError("a parameter is given twice with -p; give each once")
-    from flatsharp.sections.reproduce import Options, reproduce
+    from flatsharp.sections.reproduce import reproduce
 
-    reproduce(Options(**{name: getattr(options, name) for name in Options.__dataclass_fields__}))
+    given = {"profile": options.profile, "seeds": options.seeds, "out": options.out}
+    given |= dict(options.parameters)
+    reproduce(given, options.only, options.jobs, slurm=options.slurm, dry_run=options.dry_run)
 
 
 def _paper(options: argparse.Namespace) -> None:
@@ -49,7 +55,8 @@ def _paper(options: argparse.Namespace) -> None:
     from flatsharp.study.seeds import parse_seeds
 
     seeds = None if options.seeds is None else parse_seeds(options.seeds)
-    print(f"Wrote {build_pdf(output_folder(load_profile(options.profile), seeds, options.out))}")
+    folder = output_folder(load_profile(options.profile), seeds, options.out, {})
+    print(f"Wrote {build_pdf(folder)}")
 
 
 def _fetch(options: argparse.Namespace) -> None:
@@ -77,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--seeds", metavar="10,11", help="replace every experiment's seeds; never a count")
     add("--out", metavar="DIR", help="the output folder (default: paper/<profile>)")
+    add("--fresh", action="store_const", const=1, help="leave the shipped records out")
 
     reproduce = commands.add_parser("reproduce", parents=[results], help="run the notebooks")
     reproduce.set_defaults(run=_reproduce)
@@ -89,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar=("NAME", "VALUE"),
-        help="a parameter of that notebook",
+        help="a setting of that notebook, in place of the profile's",
     )
     add("--store", metavar="DIR", help="the run store (default: $FLATSHARP_STORE, or runs/)")
     add("--jobs", type=int, metavar="N", help="worker processes (default: one a core or GPU)")

@@ -9,45 +9,38 @@
 # %% [markdown]
 # # Batch size and learning rate
 #
-# Is the main table's result an accident of one batch size and one rate? This notebook repeats the
-# six conditions over a grid of both, and draws the paper's Figure 1 from all the minima.
-# `findings` collects these runs for C8.
+# **Is the main table's result an accident of one batch size and one rate?**
 #
-# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
-# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
-# sharper, and relative flatness decides our findings. A *condition* is one way to train: the
-# *baseline*, augmentation or weight decay, each without and with *SAM* (sharpness-aware
-# minimisation, which takes each gradient a distance ρ uphill).
-#
-# On the test set, the *gap* is training less test accuracy; *ECE* (expected calibration error) is
-# how far confidence is from accuracy; *corruption accuracy* is on noisy, blurred and other damaged
-# images; and *disagreement* is how often two seeds predict differently.
+# We repeat the six conditions over a grid of both, and draw the paper's Figure 1 from all the
+# runs. [Methods](00_methods.ipynb) defines the terms.
 
 # %% tags=["parameters"]
-profile = "quick"  # a shipped profile's name, or a YAML file
-seeds = None  # such as "10,11"; None takes the profile's
-out = None  # the output folder; None is paper/<profile>
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
+models = None  # such as ["resnet18", "vgg19"]
+batch_sizes = None  # such as [64, 128]
+learning_rates = None  # such as [0.01, 0.03]
 
 # %%
 from itertools import product
 
-from flatsharp.report import RELIABILITY, SHARPNESS, describe, paired_cells, plot_scatter, summarise
-from flatsharp.report.claims import decide
-from flatsharp.report.findings import against_controls, judge
-from flatsharp.report.sentences import each
-from flatsharp.report.statistics import variance_explained
-from flatsharp.report.text import percentages
+import pandas as pd
+
+from flatsharp.report import (RELIABILITY, SHARPNESS, against_controls, describe, effects_table, in_words, judge, plot_scatter, summarise)
 from flatsharp.sections import open_section
 
-study, paper = open_section("hyperparameter_grid", profile, seeds, out)
+study, paper = open_section(
+    "hyperparameter_grid", profile, seeds, out, models=models, batch_sizes=batch_sizes, learning_rates=learning_rates,
+)
 settings = study.profile.hyperparameter_grid
 
-# %% tags=["plan"]
+# %%
 dataset, main_model = study.profile.main
-models = [model for model in settings.models if (dataset, model) in study.profile.pairs]
+at_hand = [model for model in settings.models if (dataset, model) in study.profile.pairs]
 specs = [
     spec.replace(batch_size=batch_size, learning_rate=rate)
-    for model in models or [main_model]
+    for model in at_hand or [main_model]
     for batch_size, rate in product(settings.batch_sizes, settings.learning_rates)
     for spec in study.conditions(study.seeds(settings), dataset, model)
 ]
@@ -55,48 +48,39 @@ runs = study.results(specs, study.probes(*SHARPNESS, "ece", "corruption_accuracy
 paper.runs(runs)
 
 # %% [markdown]
-# If flat minima generalised better, sharpness would rise with the gap in the left column. The
-# right column asks whether sharpness is more than the training loss that is left.
+# If flat minima generalised better, sharpness would rise with the gap in the upper row. The lower
+# row asks whether sharpness is more than the training loss that is left.
 
 # %%
 first = runs[runs.model == runs.model.iloc[0]]
-explained = percentages(variance_explained(first, "loss", measure) for measure in SHARPNESS)
-result = f"The log of the training loss explains {explained} of the variance of log sharpness. "
-caption = f"Sharpness against the gap and the training loss, for {len(first)} runs"
 figure = plot_scatter(first, ["generalisation_gap", "loss"], SHARPNESS)
-caption = f"{result * bool(explained)}{caption} (the paper's Figure 1). {describe(first)}."
-paper.figure("figure1", figure, caption)
+caption = f"Sharpness against the gap and the training loss, for {len(first)} runs"
+paper.figure("figure1", figure, f"{caption} (the paper's Figure 1). {describe(first)}.")
 
-# %%
-for model, group in runs.groupby("model", sort=False):
+for model, own in runs.groupby("model", sort=False):
     columns = ["train_accuracy", "generalisation_gap", *RELIABILITY, *SHARPNESS]
-    marks = decide(
-        cell | {"group": f"{batch_size}, {rate:g}, {cell['group']}"}
-        for (batch_size, rate), setting in group.groupby(["batch_size", "learning_rate"])
-        for cell in paired_cells(setting, [*RELIABILITY, *SHARPNESS])
-    )
-    table = summarise(group, ["batch_size", "learning_rate", "condition"], columns, marks)
-    paper.table(f"grid_{model}", table, f"The grid of batch sizes and rates. {describe(group)}.")
+    table = summarise(own, ["batch_size", "learning_rate", "condition"], columns)
+    paper.table(f"grid_{model}", table, f"The grid of batch sizes and rates. {describe(own)}.")
 
 # %% [markdown]
-# ## What we found
+# ## The answer
 #
-# An *effect* pairs each run with its seed's baseline: the geometric mean of the ratios for
-# sharpness, and the mean difference for accuracy. From five seeds up, brackets hold Student's 95%
-# interval.
+# [Other tasks](18_other_tasks.ipynb) gives these effects their findings (C8).
 
 # %%
-paragraphs = [result] * bool(explained)
-for (size, rate), setting in first.groupby(["batch_size", "learning_rate"]):
-    sharper, better = (
-        each(judge("", against_controls(setting, m)))
-        for m in ("relative_flatness", "test_accuracy")
+effects = pd.concat(
+    judge("", against_controls(own, "relative_flatness", "test_accuracy")).assign(
+        setting=f"batch {size} and rate {rate:g}"
     )
-    paragraphs.append(
-        f"At batch {size} and rate {rate:g}, relative flatness: {sharper}. Test accuracy: {better}."
-    )
-for index, paragraph in enumerate(paragraphs):
-    paper.text(f"finding_grid_{index}", paragraph.strip())
+    for (size, rate), own in first.groupby(["batch_size", "learning_rate"])
+)
+table = effects_table(effects, ["setting", "condition"])
+paper.table("grid_effects", table, "Each condition against its control, at each setting.")
+sharper = effects[effects.measure == "relative_flatness"].dropna(subset="effect")
 
-# %%
 paper.save()
+paper.answer(
+    f"The regularised runs are the sharper in {(sharper.effect > 1).sum()} of {len(sharper)} comparisons.",
+    f"Relative flatness changes by anything from {in_words(sharper.nsmallest(1, 'effect'), 'condition')}",
+    f"to {in_words(sharper.nlargest(1, 'effect'), 'condition')}.",
+)

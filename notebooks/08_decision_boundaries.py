@@ -9,47 +9,36 @@
 # %% [markdown]
 # # Decision boundaries
 #
-# Two classes lie on concentric circles. As the inner circle grows towards the outer one, the
-# boundary between them has less room. Do the minima get sharper (C10)?
+# **Do closer classes give sharper minima (C10)?**
 #
-# The *factor* is the inner circle's radius, where the outer one's is 1. *Sharpness* is how fast the
-# training loss rises around the trained weights. The paper measures it in three ways: the
-# Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is sharper, and relative
-# flatness decides our findings.
+# Two classes lie on concentric circles. The outer one has the radius 1, and the inner one the
+# radius *factor*. As that grows, the boundary between them has less room.
+# [Methods](00_methods.ipynb) defines the terms.
 
 # %% tags=["parameters"]
-profile = "quick"  # a shipped profile's name, or a YAML file
-seeds = None  # such as "10,11"; None takes the profile's
-out = None  # the output folder; None is paper/<profile>
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
+factors = None  # between 0 and 1, such as [0.1, 0.5, 0.9]
+epochs = None
 
 # %%
 import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
-from flatsharp.report import SHARPNESS, describe, plot_against, summarise, trend_cells
-from flatsharp.report.figures import panels
-from flatsharp.report.findings import judge, paired
-from flatsharp.report.sentences import span, told
-from flatsharp.report.text import percentages
+from flatsharp.report import SHARPNESS, describe, in_words, judge, paired, panels, plot_against, summarise
 from flatsharp.sections import open_section
 from flatsharp.training import Circles, RunSpec
 
-study, paper = open_section("decision_boundaries", profile, seeds, out)
+study, paper = open_section("decision_boundaries", profile, seeds, out, factors=factors, epochs=epochs)
 settings = study.profile.decision_boundaries
 paper.subsets.clear()  # only images are ever subsampled
 
-# %% tags=["plan"]
+# %%
+recipe = {"width": 100, "epochs": settings.epochs, "batch_size": 5, "learning_rate": 0.01}
 specs = [
-    RunSpec(
-        Circles(factor),
-        "mlp",
-        width=100,
-        epochs=settings.epochs,
-        batch_size=5,
-        learning_rate=0.01,
-        seed=seed,
-    )
+    RunSpec(Circles(factor), "mlp", seed=seed, **recipe)
     for factor in sorted(settings.factors)
     for seed in study.seeds(settings)
 ]
@@ -69,45 +58,34 @@ for axes, spec, run in zip(all_axes, shown, maps.to_dict("records"), strict=True
             axes.contour(line, line, inner, [0.5], colors="black", linewidths=0.6)
     train = spec.task().train
     for target, face in enumerate(("white", "black")):
-        axes.plot(
-            *train.inputs[train.targets == target].T, "o", ms=2.5, mfc=face, mec="black", mew=0.4
-        )
+        points = train.inputs[train.targets == target].T
+        axes.plot(*points, "o", ms=2.5, mfc=face, mec="black", mew=0.4)
     axes.set(title=f"factor {spec.data.factor:g}", xticks=[], yticks=[])
 figure.colorbar(colours, ax=all_axes, shrink=0.7, alpha=0.6, label="p(inner)")
-right = percentages(runs[runs.seed == specs[0].seed].test_accuracy)
-caption = f"These boundaries get {right} of the test points right. " * bool(right)
-caption += f"The training points and the learned boundary for seed {specs[0].seed}."
+caption = f"The training points and the learned boundary for seed {specs[0].seed}."
 paper.figure("decision_boundaries", figure, f"{caption} The factor is the inner circle's radius.")
+
+# %%
+caption = f"Sharpness as the classes move closer. {describe(runs)}."
+figure = plot_against(runs, "factor", SHARPNESS)
+paper.figure("boundary_sharpness", figure, f"{caption} Dots are runs; lines join medians.")
+columns = ["train_accuracy", "test_accuracy", "loss", *SHARPNESS]
+paper.table("decision_boundaries", summarise(runs, "factor", columns), caption)
+
+# %% [markdown]
+# ## The answer
 
 # %%
 closest, farthest = (runs[runs.factor == runs.factor.agg(end)] for end in ("max", "min"))
 name = f"factor {runs.factor.max():g} against {runs.factor.min():g}"
 c10, loss = (
-    judge("C10", [paired(closest, farthest, measure, name)] * (runs.factor.nunique() > 1))
+    judge("C10", [paired(closest, farthest, measure, name)] if len(shown) > 1 else [])
     for measure in ("relative_flatness", "loss")
 )
-result = f"The closest classes change relative flatness by {span(c10)}. " * bool(span(c10))
-caption = f"Sharpness as the classes move closer. {describe(runs)}."
-figure = plot_against(runs, "factor", SHARPNESS)
-paper.figure("boundary_sharpness", figure, f"{result}{caption} Dots are runs; lines join medians.")
-columns = ["train_accuracy", "test_accuracy", "loss", *SHARPNESS]
-paper.table("decision_boundaries", summarise(runs, "factor", columns), caption)
-cells = paper.claim("C10", trend_cells(runs, "factor", SHARPNESS))
-
-# %% [markdown]
-# ## What we found
-#
-# The *effect* is the geometric mean over seeds of the ratio between the closest circles and the
-# farthest. The brackets hold Student's 95% interval. Under five seeds there is none, and no test. A
-# ratio within 1.25, or a difference within two points, is too small to matter.
-
-# %%
 paper.findings(c10)
-paper.text(
-    "finding_C10", told(c10) + f" The training loss changes by {span(loss)}." * bool(span(loss))
-)
-paper.value("circles", c10)
-paper.value("circles_loss", loss)
 
-# %%
 paper.save()
+paper.answer(
+    f"From the farthest circles to the closest, relative flatness changes by {in_words(c10)}.",
+    f"The training loss changes by {in_words(loss)}.",
+)

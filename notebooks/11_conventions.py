@@ -9,67 +9,45 @@
 # %% [markdown]
 # # Conventions of the released code
 #
-# The authors' code departs from the definitions in five ways that bear on its numbers. What does
-# each one change? Every row below is the same seeds with and without one convention.
+# **How much does each of the released code's departures from the definitions change its numbers?**
 #
-# *Sharpness* is how fast the training loss rises around the trained weights. The paper measures it
-# in three ways: the Fisher-Rao norm, SAM sharpness and relative flatness. In each, larger is
-# sharper. *SAM* (sharpness-aware minimisation) takes each gradient a distance ρ uphill. A *frozen*
-# augmentation is drawn once for a whole measurement, and a *redrawn* one at every pass.
+# Every comparison below is the same seeds with and without one convention. A *frozen* augmentation
+# is drawn once for a whole measurement, and a *redrawn* one at every pass.
+# [Methods](00_methods.ipynb) defines the other terms.
 
 # %% tags=["parameters"]
-profile = "quick"  # a shipped profile's name, or a YAML file
-seeds = None  # such as "10,11"; None takes the profile's
-out = None  # the output folder; None is paper/<profile>
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
 
 # %%
-import numpy as np
 import pandas as pd
 
-from flatsharp.report import SHARPNESS, describe
-from flatsharp.report.findings import judge, paired
-from flatsharp.report.sentences import each
-from flatsharp.report.views import long_form
+from flatsharp.report import SHARPNESS, describe, draw_effects, effects_table, in_words, judge, label, legend, long_form, paired, panels
 from flatsharp.sections import open_section
-from flatsharp.study.probes import Probe
 from flatsharp.training import RunSpec
 
 study, paper = open_section("conventions", profile, seeds, out)
-settings = study.profile.conventions
 
-# %% tags=["plan"]
-MEASURES = ["loss", *SHARPNESS]
-probes = study.probes(*SHARPNESS)
-base, recipe, noise = (
-    study.baseline(),
-    study.profile.network(*study.profile.main),
-    study.profile.random_labels,
-)
+# %%
+MEASURES, probes = ["loss", *SHARPNESS], study.probes(*SHARPNESS)
+base, rho, noise = study.baseline(), study.spec("sam").rho, study.profile.random_labels
 share = sorted(noise.shares)[len(noise.shares) // 2]
 
 
 def seeded(**changes: object) -> list[RunSpec]:
-    return [base.replace(seed=seed, **changes) for seed in study.seeds(settings)]
+    return [base.replace(seed=seed, **changes) for seed in study.seeds(study.profile.conventions)]
 
 
-def measured(suffix: str, **view: str) -> list[Probe]:
-    return [study.probe(measure).variant(suffix, **view) for measure in MEASURES]
-
-
-noisy = seeded(
-    label_noise=share, label_noise_seed=noise.noise_seed, epochs=noise.epochs or base.epochs
-)
+on_true = [study.probe(m).variant("true_labels", labels="true") for m in MEASURES]
+drawn = [study.probe(m).variant(way, augmentation=way) for way in ("frozen", "redrawn") for m in MEASURES]
+noisy = seeded(label_noise=share, label_noise_seed=noise.noise_seed, epochs=noise.epochs or base.epochs)
 frames = study.gather(
     (seeded(), probes),
-    (noisy, probes + measured("true_labels", labels="true")),
-    (
-        seeded(augment=True) if study.can_augment() else [],
-        probes
-        + measured("frozen", augmentation="frozen")
-        + measured("redrawn", augmentation="redrawn"),
-    ),
-    (seeded(rho=recipe.rho, sam_batch_norm="first_pass"), probes),
-    (seeded(rho=recipe.rho, sam_batch_norm="both_passes"), probes),
+    (noisy, probes + on_true),
+    (seeded(augment=True) if study.can_augment() else [], probes + drawn),
+    (seeded(rho=rho, sam_batch_norm="first_pass"), probes),
+    (seeded(rho=rho, sam_batch_norm="both_passes"), probes),
     (seeded(schedule="cosine"), probes),
     (seeded(schedule="cosine_per_batch"), probes),
 )
@@ -82,54 +60,39 @@ def view(runs: pd.DataFrame, suffix: str, measures: list[str] = MEASURES) -> pd.
     return long_form(runs, measures, "view", {suffix: suffix})
 
 
-TRAINED = ["test_accuracy", *MEASURES]
-comparisons = {
-    "Summed over batches": (
-        baseline,
-        view(baseline, "summed", ["relative_flatness"]),
-        ["relative_flatness"],
-    ),
-    f"True labels ({share:.0%} random)": (noisy, view(noisy, "true_labels"), MEASURES),
-    "Redrawn augmentation": (view(augmented, "frozen"), view(augmented, "redrawn"), MEASURES),
-    "Batch norm in both of SAM's passes": (first_pass, both_passes, TRAINED),
-    "Cosine stepped at each batch": (per_epoch, per_batch, TRAINED),
+SUMMED, TRAINED = ["relative_flatness"], [*MEASURES, "test_accuracy"]
+comparisons = {  # as released, as defined, and the measures that it can change
+    "Summed over batches": (view(baseline, "summed", SUMMED), baseline, SUMMED),
+    f"True labels ({share:.0%} random)": (view(noisy, "true_labels"), noisy, MEASURES),
+    "Redrawn augmentation": (view(augmented, "redrawn"), view(augmented, "frozen"), MEASURES),
+    "Batch norm in both passes": (both_passes, first_pass, TRAINED),
+    "Cosine at each batch": (per_batch, per_epoch, TRAINED),
 }
-rows = []
-for name, (defined, released, measures) in comparisons.items():
-    for measure in measures:
-        pairs = pd.concat([defined[measure], released[measure]], axis=1, keys=["a", "b"]).dropna()
-        positive = pairs.where(pairs > 0)
-        ratio = np.exp(np.log(positive.b / positive.a).mean())
-        rows.append((name, measure, len(pairs), pairs.a.mean(), pairs.b.mean(), ratio))
-table = pd.DataFrame(
-    rows, columns=["convention", "measure", "seeds", "as_defined", "as_released", "ratio"]
+effects = pd.concat(
+    judge("", [paired(released, defined, measure, name) for measure in measures])
+    for name, (released, defined, measures) in comparisons.items()
+    if len(released)
 )
-caption = (
-    "Means over seeds without and with each convention, and the geometric mean of their ratio."
-)
-paper.table("conventions", table, f"{caption} {describe(baseline)}.")
+caption = f"Each convention of the released code, against the definition. {describe(baseline)}."
+paper.table("conventions", effects_table(effects), caption)
+
+figure, (axes,) = panels(1, height=2.2)
+draw_effects(axes, {label(m): effects[effects.measure == m] for m in SHARPNESS})
+axes.set_xlabel("As released, over as defined")
+legend(figure)
+paper.figure("conventions", figure, f"{caption} Effects in the grey band are too small to matter.")
 
 # %% [markdown]
-# ## What we found
-#
-# An *effect* pairs the same seed without and with a convention: the geometric mean of the ratios,
-# or for accuracy the mean difference. From five seeds up, brackets hold Student's 95% interval.
+# ## The answer
 
 # %%
-effects = {
-    name: judge("", [paired(released, defined, m) for m in measures if len(released)])
-    for name, (defined, released, measures) in comparisons.items()
-}
-told = [f"{name}: {each(rows, by='measure')}." for name, rows in effects.items()]
-paper.text("conventions", " ".join(told))
+sharpness = effects[effects.measure.isin(SHARPNESS)]
+of_training = sharpness.condition.isin([*comparisons][3:])
+largest = sharpness[~of_training].sort_values("effect").dropna(subset="effect").groupby("condition").tail(1)
 
-summed, _, redrawn, passes, cosine = effects.values()
-noisier = redrawn[redrawn.measure == "sam_sharpness"]
-paper.value("summed", summed)
-paper.value("redrawn", noisier)
-paper.value("redrawn_is_noise", (noisier.effect > 10).any())
-paper.value("both_passes", passes[passes.measure == "relative_flatness"])
-paper.value("cosine", cosine[cosine.measure == "relative_flatness"])
-
-# %%
 paper.save()
+paper.answer(
+    f"In the measure that each moves most, the conventions of measuring change sharpness by {in_words(largest)}.",
+    "Those of training change relative flatness by",
+    f"{in_words(sharpness[of_training & (sharpness.measure == 'relative_flatness')])}.",
+)

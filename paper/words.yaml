@@ -1,24 +1,5 @@
-# The claims, as `claims.csv` words them.
+# The claims: each follows "the claim that".
 claims:
-  C1: "Global minima of equal value differ in curvature"
-  C2: "An MLP's sharpness rises with the curvature of the function it fits"
-  C3: "Regularised runs are sharper than the baseline"
-  C4: "Regularised runs are more accurate, better calibrated, more robust and more alike"
-  C5: "SAM does not always flatten: sharpness rises with its radius"
-  C6: "Sharpness rises with the share of random labels"
-  C7: "Augmented runs are sharper on augmented and on standard data alike"
-  C8: "C3 and C4 hold across batch sizes, rates, models and data sets"
-  C9: "No one range of sharpness is best across tasks"
-  C10: "Closer classes give sharper minima"
-  C11: "C3 holds at equal training loss"
-  C12: "SAM's effects hold at equal compute"
-  C13: "C3 holds for the Hessian's top eigenvalue and trace"
-  C14: "SAM gives local robustness: a lower worst-case adaptive sharpness"
-  C15: "Regularised runs withstand PGD better"
-  C16: "Sharpness follows function complexity"
-
-# The claims, as the findings word them: each follows "the claim that".
-findings:
   C1: equal minima differ in curvature
   C2: a fit's sharpness follows curvature
   C3: regularised runs are sharper
@@ -45,8 +26,13 @@ findings:
 # A reader's names for columns and values. Models, data sets, measures and conditions have their
 # labels where they are declared.
 labels:
+  hyperparameter_grid: Batch size and learning rate
+  rho_sweep: SAM's radius
+  augmented_sharpness: Augmented or standard data
+  minima_push: Pushing a minimum flatter
+  minima_sweeps: The sweeps at equal loss
+  minima_grid: Sharpness and the gap
   three_hump_camel: Three-hump camel
-  p: p
   id: ID
   dataset: Data set
   test_accuracy: Test accuracy
@@ -68,7 +54,7 @@ patterns:
   adversarial_accuracy_margin_(\d+): Margin PGD at \1/255
   sam_sharpness_at_(.+): ρ = \1
   rho=(.+): ρ = \1
-  label_noise=(.+): share \1
+  label_noise=(.+): Random labels \1
 
 # The paper's three measures of sharpness; and each of reliability, with its better direction.
 sharpness: [fisher_rao, sam_sharpness, relative_flatness]
@@ -79,3 +65,8 @@ smallest: {ratio: 1.25, difference: 0.02, corruption_accuracy: 2, generalisation
 # The measures whose effects are told in percentage points, and how many points their unit is.
 points: {test_accuracy: 100, train_accuracy: 100, adversarial_accuracy: 100, ece: 100, disagreement: 100,
   corruption_accuracy: 1, generalisation_gap: 1}
+
+# The sections that the manuscript needs. With any missing, or changed, the PDF is a results report.
+manuscript: [toy_objectives, training, hyperparameter_grid, rho_sweep, random_labels, augmented_sharpness,
+  landscapes, decision_boundaries, curvature, controls, conventions, minima, minima_push, minima_sweeps,
+  minima_grid, equal_loss, other_tasks, confidence, findings]

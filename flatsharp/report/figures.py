@@ -1,7 +1,9 @@
 """The figure style, and the plots that several notebooks share."""
 
 import math
+import re
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from flatsharp.report.names import CONDITION_STYLES, label, unit_of
+from flatsharp.report.names import CONDITION_STYLES, label, style, unit_of
 
 TEXT_WIDTH = 6.9  # inches
 STYLE: dict[Any, Any] = {
@@ -69,10 +71,9 @@ def level_ticks(axes: Axes, ticks: Sequence[str]) -> None:
 
 def legend(figure: Figure) -> None:
     """One legend above the panels."""
-    entries: dict[str, Any] = {}
-    for axes in figure.axes:
-        handles, labels = axes.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
+    # Not matplotlib's own list, which would leave out a label that starts with an underscore.
+    named = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    entries = {k: v for k, v in named.items() if not re.fullmatch(r"|_child\d+|_nolegend_", k)}
     if len(entries) > 1:
         options: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.3, "handlelength": 1.4}
         lines = math.ceil(sum(len(text) + 5 for text in entries) / 110)  # characters, with handles
@@ -121,28 +122,15 @@ def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 
 
 
 def plot_scatter(
-    runs: pd.DataFrame,
-    xs: Sequence[str],
-    ys: Sequence[str],
-    height: float = 2.0,
-    others: pd.DataFrame | None = None,
+    runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str], height: float = 2.0
 ) -> Figure:
-    """Every run, coloured by condition: a column for each of `xs`, a row for each of `ys`.
-
-    With one of `xs`, the panels stand side by side. `others` are drawn behind, in grey.
-    """
-    count, grid = len(xs) * len(ys), len(xs) > 1
-    shared = {"sharex": "col", "sharey": "row"} if grid else {}
-    figure, all_axes = panels(count, len(xs) if grid else 3, height, **shared)
-    for axes, (y, x) in zip(all_axes, [(y, x) for y in ys for x in xs], strict=True):
+    """Every run, coloured by condition: a column for each of `ys`, a row for each of `xs`."""
+    figure, all_axes = panels(len(xs) * len(ys), len(ys), height)
+    for axes, (x, y) in zip(all_axes, product(xs, ys), strict=True):
         for condition, group in runs.groupby("condition", sort=False):
             _scatter(axes, group[x], group[y], str(condition))
-        if others is not None and len(others):
-            axes.plot(others[x], others[y], ".", color="0.75", zorder=1, label="Other tasks")
         measure_axis(axes, "x", x, runs[x])
         measure_axis(axes, "y", y, runs[y])
-        if grid:
-            axes.label_outer()
     legend(figure)
     return figure
 
@@ -165,9 +153,8 @@ def plot_curves(runs: pd.DataFrame) -> Figure | None:
     figure, all_axes = panels(len(measures), height=2.2)
     for axes, measure in zip(all_axes, measures, strict=True):
         for name, frame in frames:
-            style: dict[str, Any] = {"color": _style(name)[0], "label": label(name), "alpha": 0.8}
-            lone = frame[measure].count() == 1
-            axes.plot(frame.epoch, frame[measure], "." if lone else "-", linewidth=0.9, **style)
+            look = style(name) | {"marker": "." if len(frame) == 1 else "", "alpha": 0.8}
+            axes.plot(frame.epoch, frame[measure], linewidth=0.9, **look)
         measure_axis(axes, "y", measure, points[measure])
         axes.set(xlabel="Epoch", ylabel=f"Running training {measure}")
         axes.locator_params(axis="x", integer=True)
@@ -175,10 +162,5 @@ def plot_curves(runs: pd.DataFrame) -> Figure | None:
     return figure
 
 
-def _style(condition: str) -> tuple[str, str]:
-    return CONDITION_STYLES.get(condition, ("#777777", "X"))
-
-
 def _scatter(axes: Axes, x: Any, y: Any, condition: str) -> None:
-    colour, marker = _style(condition)
-    axes.plot(x, y, marker, color=colour, alpha=0.75, markeredgewidth=0, label=label(condition))
+    axes.plot(x, y, linestyle="", alpha=0.75, markeredgewidth=0, **style(condition))

@@ -1,22 +1,21 @@
-"""Judging a claim by the size of its effects, one condition at a time. See docs/results.md."""
+"""Paired effects, and the one rule that turns each into a finding. See docs/results.md."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatsharp.locations import WORDS
-from flatsharp.report.claims import with_controls
+from flatsharp.locations import CONDITIONS, WORDS
 from flatsharp.report.names import unit_of
-from flatsharp.report.statistics import ALPHA, PAIRS_FOR_AN_INTERVAL, pseudo_values
 
+SEEDS_FOR_A_FINDING = 5
 COLUMNS = [
-    *("claim", "dataset", "model", "condition", "measure", "expected", "unit"),
-    *("effect", "low", "high", "smallest", "seeds", "finding", "planned"),
+    *("claim", "dataset", "model", "condition", "measure", "expected", "unit", "effect"),
+    *("low", "high", "low_alone", "high_alone", "smallest", "seeds", "finding", "planned"),
+    *("converged", "note"),
 ]
 
 
@@ -28,14 +27,11 @@ class Effect:
     model: str
     condition: str
     measure: str
-    unit: str | None
-    smallest: float  # the least effect that matters
+    unit: str | None  # "ratio", "difference" or "correlation"
     values: Sequence[float]
-    testable: bool = True
-
-
-def smallest_effect(measure: str) -> float:
-    return WORDS["smallest"].get(measure, WORDS["smallest"][unit_of(measure)])
+    note: str = ""  # why it can give no finding, if it cannot
+    converged: bool = True  # every iteration behind the values
+    foreseen: bool = True  # false for a condition of the user's own
 
 
 def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str = "") -> Effect:
@@ -43,27 +39,45 @@ def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str
     a, b = (runs.set_index("seed")[measure] for runs in (treated, control))
     if not (a.index.is_unique and b.index.is_unique):
         raise ValueError("runs are paired by seed, so each side must have one run for a seed")
+    both, unit, note = pd.concat([treated, control]), unit_of(measure, treated), ""
     if measure == "disagreement":
-        a, b = (pd.Series(pseudo_values(side), side.index) for side in (a, b))
-    if (unit := unit_of(measure)) == "ratio":
-        a, b = np.log(a.where(a > 0)), np.log(b.where(b > 0))
-    first, smallest = treated.iloc[0], smallest_effect(measure)
-    values = (a - b).dropna().tolist()
-    return Effect(
-        first.dataset, first.model, name or first.condition, measure, unit, smallest, values
-    )
+        a, b = pseudo_values(a), pseudo_values(b)
+    if stuck := at_chance(both[both[measure].notna()]).sum():
+        note = f"{stuck} of the runs stayed at chance on their training set"
+    if unit == "ratio" and (both[measure] <= 0).any():  # the other seeds are no fair sample
+        a, b, note = a[:0], b[:0], "there is no ratio, since some values are not above zero"
+    values = (np.log(a) - np.log(b) if unit == "ratio" else a - b).dropna().tolist()
+    first, foreseen = treated.iloc[0], set(both.condition) <= set(CONDITIONS)
+    names = (first.dataset, first.model, name or first.condition, measure)
+    return Effect(*names, unit, values, note, converged(both, measure), foreseen)
 
 
-def against_controls(runs: pd.DataFrame, measure: str) -> list[Effect]:
-    """Each condition's effect on a measure; none if the measure is not defined on this task."""
-    defined = f"{measure}_left_out" not in runs or runs[f"{measure}_left_out"].isna().all()
-    return [paired(a, b, measure) for _, a, b in with_controls(runs) if defined]
+def against_controls(runs: pd.DataFrame, *measures: str) -> list[Effect]:
+    """Each condition's effect on each of the measures that are defined on this task."""
+    groups = runs[runs.condition != runs.control].groupby(["condition", "control"], sort=False)
+    return [
+        paired(treated, runs[runs.condition == control], measure)
+        for measure in measures
+        if f"{measure}_left_out" not in runs or runs[f"{measure}_left_out"].isna().all()
+        for (_, control), treated in groups
+    ]
 
 
-def by_level(runs: pd.DataFrame, setting: str, measure: str) -> list[Effect]:
+def by_level(runs: pd.DataFrame, setting: str, *measures: str) -> list[Effect]:
     """The effect of each level of a setting, against the runs where it is zero."""
     control, levels = runs[runs[setting] == 0], runs[runs[setting] > 0].groupby(setting)
-    return [paired(a, control, measure, f"{setting}={level:g}") for level, a in levels]
+    return [paired(a, control, m, f"{setting}={x:g}") for m in measures for x, a in levels]
+
+
+def sam_alone(runs: pd.DataFrame, controls: pd.DataFrame, *measures: str) -> list[Effect]:
+    """Each SAM condition of `runs`, against the one in `controls` that lacks only SAM."""
+    same = ["augment", "weight_decay", "optimiser", "criterion", "criterion_options", "width"]
+    same += ["learning_rate", "momentum", "batch_size", "schedule", "label_noise"]
+    pairs = []
+    for _, treated in runs[runs.rho > 0].groupby("condition", sort=False):
+        twins = controls[controls.rho == 0].merge(treated[same].drop_duplicates(), on=same)
+        pairs.append((treated, twins[twins.condition.isin(twins.condition[:1])]))
+    return [paired(*pair, measure) for measure in measures for pair in pairs]
 
 
 def judge(
@@ -72,49 +86,56 @@ def judge(
     expected: int | Mapping[str, int] = 1,
     planned: bool = False,
 ) -> pd.DataFrame:
-    """A row for each effect. Student's intervals hold jointly on each data set, by Bonferroni.
+    """A row for each effect, with Student's 95% intervals and its finding.
 
-    `expected` is the claimed direction, 1 or −1, or one for each measure.
+    `low` and `high` hold jointly over the effects on one data set, by Bonferroni, and decide.
+    `low_alone` and `high_alone` are the plain interval. `expected` is the claimed direction, 1 or
+    −1, or one for each measure. `planned` says that the rule is older than the runs.
     """
     effects, rows = list(effects), []
     for each in effects:
         sign = expected[each.measure] if isinstance(expected, Mapping) else expected
         n, ratio = len(each.values), each.unit == "ratio"
-        tail = ALPHA / 2 / sum(other.dataset == each.dataset for other in effects)
+        cells = sum(other.dataset == each.dataset for other in effects)
         mean = float(np.mean(each.values)) if n else math.nan
-        half = stats.t.isf(tail, n - 1) * stats.sem(each.values) if n > 1 else math.nan
-        if n < PAIRS_FOR_AN_INTERVAL or not each.testable:
+        error = stats.sem(each.values) if n > 1 else math.nan
+        joint, alone = stats.t.isf([0.025 / cells, 0.025], n - 1) * error
+        smallest = WORDS["smallest"].get(each.measure, WORDS["smallest"][each.unit])
+        if n < SEEDS_FOR_A_FINDING or each.note:
             finding = "descriptive"
-        elif abs(mean) + half < (math.log(each.smallest) if ratio else each.smallest):
+        elif abs(mean) + joint < (math.log(smallest) if ratio else smallest):
             finding = "absent"
-        elif abs(mean) > half:
+        elif abs(mean) > joint:
             finding = "holds" if mean * sign > 0 else "reversed"
         else:
             finding = "undecided"
-        ends = np.array([mean, mean - half, mean + half])
+        ends = mean + np.array([0, -joint, joint, -alone, alone])
         with np.errstate(over="ignore"):
-            ends = np.exp(ends) if ratio else ends
+            sizes = ("ratio", *np.exp(ends)) if ratio else ("difference", *ends)
         names = (claim, each.dataset, each.model, each.condition, each.measure)
-        rows.append((*names, sign, each.unit, *ends, each.smallest, n, finding, planned))
-    numbers = dict.fromkeys(["effect", "low", "high", "smallest"], float)
-    types = numbers | {"expected": int, "seeds": int, "planned": bool}  # also with no rows
-    return pd.DataFrame(rows, columns=COLUMNS).astype(types)
+        standing = (finding, planned and each.foreseen, each.converged, each.note)
+        rows.append((*names, sign, *sizes, smallest, n, *standing))
+    numbers = dict.fromkeys(["effect", "low", "high", "low_alone", "high_alone", "smallest"], float)
+    return pd.DataFrame(rows, columns=COLUMNS).astype(numbers | {"seeds": int})
 
 
-def in_order(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows of `judge` in the order of the shipped claims; any others come last."""
-    order = {claim: index for index, claim in enumerate(WORDS["findings"])}
-    return rows.sort_values("claim", key=lambda claims: claims.map(order), kind="stable")
+def at_chance(runs: pd.DataFrame) -> pd.Series:
+    """Which runs' training accuracy is within three standard errors of always giving one class."""
+    runs = runs.reindex(columns=["train_accuracy", "train_examples", "chance"]).astype(float)
+    error = np.sqrt(runs.chance * (1 - runs.chance) / runs.train_examples)
+    return runs.train_accuracy < np.minimum(runs.chance + 3 * error, (runs.chance + 1) / 2)
 
 
-def granulated_kendall(runs: pd.DataFrame, x: str, y: str, settings: Sequence[str]) -> float:
-    """Jiang et al.'s (2020) coefficient: Kendall's τ of the columns x and y among runs that differ
-    in one setting alone, averaged over the other settings' values, and then over the settings."""
-    runs, by_setting = runs.dropna(subset=[x, y]), []
-    for varied in settings:
-        others = [setting for setting in settings if setting != varied]
-        groups = (g[[x, y]].to_numpy() for _, g in runs.groupby(others or (lambda _: 0)))
-        pairs = ([np.sign(p - q).prod() for p, q in combinations(group, 2)] for group in groups)
-        if taus := [np.mean(signs) for signs in pairs if signs]:
-            by_setting.append(np.mean(taus))
-    return float(np.mean(by_setting)) if by_setting else math.nan
+def converged(runs: pd.DataFrame, measure: str) -> bool:
+    """Whether every iteration behind a column's values converged."""
+    return f"{measure}_converged" not in runs or bool(runs[f"{measure}_converged"].dropna().all())
+
+
+def pseudo_values(disagreement: pd.Series) -> pd.Series:
+    """Jackknife pseudo-values of the mean pairwise disagreement; NaN under three seeds.
+
+    With r_i a seed's mean disagreement with the others and m their mean, leaving seed i out gives
+    (n·m − 2·r_i)/(n − 2), so its pseudo-value is m + 2·(n − 1)/(n − 2)·(r_i − m).
+    """
+    n, mean = disagreement.count(), disagreement.mean()
+    return mean + (2 * (n - 1) / (n - 2) if n > 2 else math.nan) * (disagreement - mean)

@@ -1,6 +1,7 @@
 """How conditions, measures, models and data sets are named and coloured for a reader."""
 
 import re
+from typing import Any
 
 import pandas as pd
 
@@ -9,6 +10,7 @@ from flatsharp.locations import CONDITIONS, WORDS
 
 SHARPNESS: list[str] = WORDS["sharpness"]
 RELIABILITY: dict[str, int] = WORDS["reliability"]
+CLAIMS: dict[str, str] = WORDS["claims"]
 # `open_section` adds the profile's own conditions to these two.
 LABELS = WORDS["labels"] | {name: each["label"] for name, each in CONDITIONS.items()}
 CONDITION_STYLES = {name: (each["colour"], each["marker"]) for name, each in CONDITIONS.items()}
@@ -20,21 +22,32 @@ def label(name: object) -> str:
     for pattern, words in WORDS["patterns"].items():
         if match := re.fullmatch(pattern, text):
             return match.expand(words)
-    return _declared(text) or text[:1].upper() + text[1:].replace("_", " ")
+    return declared_labels().get(text) or text[:1].upper() + text[1:].replace("_", " ")
 
 
 def value_label(value: object) -> str:
     """The reader's name for a cell's value. A user's own names stay as they are."""
-    return label(value) if str(value) in register.measure else _declared(str(value)) or str(value)
+    text = str(value)
+    ours = text in register.measure or any(re.fullmatch(each, text) for each in WORDS["patterns"])
+    return label(text) if ours else declared_labels().get(text, text)
 
 
-def _declared(name: str) -> str | None:
-    labels = (table[name].label for table in register.TABLES if name in table)
-    return LABELS.get(name) or next(filter(None, labels), None)
+def style(condition: object) -> dict[str, Any]:
+    """A condition's colour, marker and label, as arguments of matplotlib's `plot`."""
+    colour, marker = CONDITION_STYLES.get(str(condition), ("#777777", "X"))
+    return {"color": colour, "marker": marker, "label": label(condition)}
 
 
-def unit_of(column: str) -> str | None:
-    """ "ratio" or "difference", as declared by the measure that the column is named after."""
+def declared_labels() -> dict[str, str]:
+    """The label of each column, condition and part that has one."""
+    parts = (part for table in register.TABLES for part in table.values() if part.label)
+    return {part.name: str(part.label) for part in parts} | LABELS
+
+
+def unit_of(column: str, runs: pd.DataFrame | None = None) -> str | None:
+    """Whether a column's measure is compared by "ratio" or by "difference"."""
+    if runs is not None and f"{column}_unit" in runs:
+        return runs[f"{column}_unit"].dropna().iloc[0]
     named = [name for name in register.measure if f"_{name}_" in f"_{column}_"]
     derived = "difference" if column in ("generalisation_gap", "disagreement") else "ratio"
     return register.measure[max(named, key=len)].unit if named else derived

@@ -3,29 +3,26 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from flatsharp.locations import WORDS
-from flatsharp.report.findings import in_order
+from flatsharp.locations import SHIPPED
+from flatsharp.report.findings import converged, pseudo_values
 from flatsharp.report.names import label, value_label
-from flatsharp.report.sentences import by_finding, span
-from flatsharp.report.statistics import ALPHA, pseudo_values
-from flatsharp.report.text import MISSING, latex, mean_and_error, number
+from flatsharp.report.text import MISSING, latex, mean_and_error, number, read_csv
+from flatsharp.report.words import NOT_CONVERGED, notes_on, with_interval
 
-ROWS_ON_A_PAGE = 48
-CHARACTERS_IN_A_LINE = 125
-HEADING_WIDTH = 13
-LONG_TEXT, WRAPPED = 28, r">{\raggedright\arraybackslash}p{0.22\linewidth}"
+# In characters: a line of the PDF, a line of a heading, and a column whose text wraps.
+LINE, HEADING, WRAPPED = 122, 12, 36
 
 
 @dataclass(frozen=True)
 class Table:
     data: pd.DataFrame
     shown: pd.DataFrame
-    left: int  # how many of the first columns are aligned left
+    left: int  # how many of the first columns name the row
     legend: str = ""
 
     @classmethod
@@ -36,122 +33,116 @@ class Table:
         return cls(frame, shown, [*numeric, True].index(True))
 
     def to_html(self) -> str:
-        """A table that scrolls sideways where it is wider than the notebook."""
+        """A table that scrolls where it is too wide or too long for the notebook."""
         table = self.shown.rename(columns=label).to_html(index=False, border=0)
         table = re.sub("<(t[dh])>", r'<\1 style="padding: 0.4em; font-size: 0.85em">', table)
-        return f'<div style="overflow-x: auto">{table}</div>'
+        return f'<div style="overflow: auto; max-height: 48em">{table}</div>'
 
-    def to_latex(self, caption: str, name: str) -> str:
-        """A booktabs table with its caption (already LaTeX). A wide one is set in two panels."""
-        caption = rf"\captionof{{table}}{{{caption}}}\label{{tab:{name}}}"
-        if len(self.shown) > ROWS_ON_A_PAGE:
-            body = self._tabular(self.shown, environment="longtable")
-            return f"\\begin{{longresult}}{{{caption}}}\n{body}\\end{{longresult}}\n"
-        keys, rest = list(self.shown.columns[: self.left]), list(self.shown.columns[self.left :])
-        half = math.ceil(len(rest) / 2)
-        wide = self.shown.map(len).max().sum() > CHARACTERS_IN_A_LINE and len(rest) > 4
-        wide = wide and 2 * len(self.shown) <= ROWS_ON_A_PAGE
-        panels = self._panels(keys, rest[:half], rest[half:]) if wide else [self.shown]
-        bodies = [self._tabular(panel).rstrip() for panel in panels]
-        body = "\\par\\medskip\n".join(f"\\fitwidth{{%\n{body}}}" for body in bodies)
-        return f"\\begin{{result}}\n{caption}\n{body}\n\\end{{result}}\n"
+    def to_latex(self) -> str:
+        """Booktabs tables: as many panels as its columns need to fit the line."""
+        widths = {
+            name: min(WRAPPED, max(map(len, [*cells, *_heading(name)]))) + 2
+            for name, cells in self.shown.items()
+        }
+        keys, rest = list(widths)[: self.left], list(widths)[self.left :]
+        room = max(LINE - sum(widths[key] for key in keys), WRAPPED)
+        count = max(1, math.ceil(sum(widths[name] for name in rest) / room))
+        step = max(1, math.ceil(len(rest) / count))
+        panels = [keys + rest[start : start + step] for start in range(0, max(1, len(rest)), step)]
+        return "".join(self._panel(self.shown[columns]) for columns in panels)
 
-    def _panels(self, keys: list[str], upper: list[str], lower: list[str]) -> list[pd.DataFrame]:
-        """A row with values in one panel only is left out of the other, if keys identify it."""
-        entry = (self.shown.iloc[:, 0] != "").cumsum()  # a blank key continues the row above
-        filled = (self.shown != MISSING).groupby(entry).transform("any")
-        above, below = filled[upper].any(axis=1), filled[lower].any(axis=1)
-        always = ~(above | below) | (not keys)
-        panels = [(above | always, upper), (below | always, lower)]
-        return [self.shown.loc[rows, keys + columns] for rows, columns in panels if rows.any()]
-
-    def _tabular(self, shown: pd.DataFrame, environment: str | None = None) -> str:
-        # A table that runs over pages cannot be scaled to the line, so its long texts wrap.
-        wraps = (shown.map(len).max() > LONG_TEXT) & (environment == "longtable")
-        columns = "".join(WRAPPED if wrap else "l" for wrap in wraps.iloc[: self.left])
-        columns += "r" * (shown.shape[1] - self.left)
-        styler = shown.style.hide(axis="index").format(latex).format_index(_heading, axis=1)
-        return styler.to_latex(column_format=columns, hrules=True, environment=environment)
+    def _panel(self, shown: pd.DataFrame) -> str:
+        columns = "".join(
+            "W" if max(map(len, [*cells, ""])) > WRAPPED else "l" if index < self.left else "r"
+            for index, (_, cells) in enumerate(shown.items())
+        )
+        styler = shown.style.hide(axis="index").format(latex)
+        styler.format_index(
+            lambda name: r"\heading{" + r"\\".join(map(latex, _heading(name))) + "}", axis=1
+        )
+        return styler.to_latex(column_format=columns, hrules=True, environment="longtable")
 
 
-def summarise(
-    runs: pd.DataFrame,
-    by: str | Sequence[str],
-    measures: Sequence[str],
-    marks: pd.DataFrame | None = None,
-) -> Table:
-    """Mean (SEM) over seeds for each group. `marks` are decided cells, grouped by the row's label.
+def summarise(runs: pd.DataFrame, by: str | Sequence[str], measures: Sequence[str]) -> Table:
+    """Mean (SEM) over seeds for each group.
 
     A diverged run, or a value that could not be measured, is counted and never skipped silently.
     """
-    keys = [by] if isinstance(by, str) else list(by)
-    arrows = {} if marks is None else _arrows(marks)
+    keys, legend = [by] if isinstance(by, str) else list(by), "Mean (SEM) over seeds."
+    left_out = runs.reindex(columns=[f"{measure}_left_out" for measure in measures])
+    for measure, (_, reasons) in zip(measures, left_out.items(), strict=True):
+        if reasons.notna().any():
+            legend += f" {label(measure)} is left out: {'; '.join(reasons.dropna().unique())}."
+    if not all(converged(runs, measure) for measure in measures):
+        legend += f" {NOT_CONVERGED} marks an iteration that did not converge."
     data, shown = [], []
     for values, group in runs.groupby(keys, sort=False, dropna=False):
-        names = [f"{v:g}" if isinstance(v, float) else value_label(v) for v in values]
         sound = group[group.outcome == "finished"]
         row = dict(zip(keys, values, strict=True)) | {"runs": len(group), "finished": len(sound)}
-        text = [*names, _count(len(sound), len(group))]
+        text = [f"{v:g}" if isinstance(v, float) else value_label(v) for v in values]
+        text.append(str(len(group)) if len(sound) == len(group) else f"{len(sound)} of {len(group)}")
         for measure in measures:
             present = sound[measure].dropna()
-            mean, error = float(present.mean()), standard_error(present, measure)
-            row |= {measure: mean, f"{measure}_sem": error, f"{measure}_n": len(present)}
-            short = f" [{len(present)} of {len(group)}]" if 0 < len(present) < len(sound) else ""
-            arrow = arrows.get((", ".join(names), measure), "")
-            text.append(arrow + mean_and_error(mean, error) + short)
+            # The values of disagreement share seeds, so its error is the jackknife's.
+            error = (pseudo_values(present) if measure == "disagreement" else present).sem()
+            row |= {measure: present.mean(), f"{measure}_sem": error, f"{measure}_n": len(present)}
+            marks = f" [{len(present)} of {len(group)}]" if 0 < len(present) < len(sound) else ""
+            if not converged(sound, measure):
+                row[f"{measure}_converged"], marks = False, marks + NOT_CONVERGED
+            text.append(mean_and_error(present.mean(), error) + marks)
         data.append(row)
         shown.append(text)
-    legend = "Mean (SEM) over seeds."
-    for column in (f"{measure}_left_out" for measure in measures if f"{measure}_left_out" in runs):
-        reasons = "; ".join(runs[column].dropna().unique())
-        legend += f" {label(column.removesuffix('_left_out'))} is left out: {reasons}." * bool(
-            reasons
-        )
-    if marks is not None:
-        legend += f" ↑ and ↓ mark a significant rise or fall (paired, corrected, α = {ALPHA})."
     frame = pd.DataFrame(shown, columns=[*keys, "runs", *measures])
-    return Table(pd.DataFrame(data), frame, len(keys), legend)
+    empty = [m for m in measures if left_out[f"{m}_left_out"].notna().all()]
+    return Table(pd.DataFrame(data), frame.drop(columns=empty), len(keys), legend)
 
 
-def findings_table(rows: pd.DataFrame) -> Table:
-    """Rows of `judge` in brief: a line for each claim, measure and finding."""
-    lines = []
-    for claim, own in in_order(rows).dropna(subset="effect").groupby("claim", sort=False):
-        two_tasks = own.groupby(["dataset", "model"]).ngroups == own.dataset.nunique() == 2
-        parts = own.groupby(["measure", *["dataset"] * two_tasks], sort=False)
-        wording = WORDS["findings"].get(claim, "")
-        head = [claim, wording[:1].upper() + wording[1:]]
-        if parts.ngroups > 1:
-            lines.append([*head, "", "", "", ""])
-        for (measure, *dataset), part in parts:
-            if parts.ngroups > 1:
-                names = [label(measure).removesuffix(" (%)")] * (own.measure.nunique() > 1)
-                head = ["", f"– {', '.join([*names, *map(value_label, dataset)])}"]
-            for finding, cells, some in by_finding(part):
-                if finding == "descriptive" and len(some) > 1:
-                    claimed = (some.effect - (some.unit == "ratio")) * some.expected > 0
-                    cells = f"{claimed.sum()} of {len(some)} lean as claimed"
-                seeds = " to ".join(map(str, dict.fromkeys([some.seeds.min(), some.seeds.max()])))
-                lines.append(
-                    [*head, finding, cells, span(some), MISSING if seeds == "0" else seeds]
-                )
-                head = ["", ""]
-    shown = pd.DataFrame(lines, columns=["id", "claim", "finding", "cells", "effect", "seeds"])
-    return Table(rows, shown, left=5)
+def effects_table(
+    rows: pd.DataFrame, by: str | Sequence[str] = "condition", across: str = "measure"
+) -> Table:
+    """Rows of `judge`: a line for each value of `by`, and a column for each value of `across`."""
+    keys = [by] if isinstance(by, str) else list(by)
+    words = rows.assign(words=[with_interval(row) for _, row in rows.iterrows()])
+    wide = words.pivot_table("words", keys, across, "first", sort=False).reset_index()
+    legend = "Each effect with its plain 95% interval, from three seeds up; × marks a ratio."
+    legend += f" Notes: {notes}." if (notes := notes_on(rows)) else ""
+    data = rows.drop(columns=["claim", "expected", "finding", "planned"])  # findings.csv has these
+    return Table(data, Table.plain(wide.rename_axis(columns=None)).shown, len(keys), legend)
 
 
-def standard_error(values: pd.Series, measure: str) -> float:
-    """The SEM over seeds; by the jackknife for disagreement, whose values share seeds."""
-    return float((pd.Series(pseudo_values(values)) if measure == "disagreement" else values).sem())
+def long_form(
+    runs: pd.DataFrame, measures: Sequence[str], column: str, names: Mapping[str, str]
+) -> pd.DataFrame:
+    """Stack `runs` once for each suffix in `names`, with `<measure>_<suffix>` as `<measure>`.
+
+    The empty suffix is the plain measure. `column` holds each suffix's name.
+    """
+    frames = []
+    for suffix, name in names.items():
+        source = {m: f"{m}_{suffix}" if suffix else m for m in measures}
+        marks = {f"{m}_converged": runs.get(f"{source[m]}_converged") for m in measures}
+        frames.append(runs.assign(**{m: runs[source[m]] for m in measures} | marks | {column: name}))
+    return pd.concat(frames, ignore_index=True)
 
 
-def _arrows(cells: pd.DataFrame) -> dict[tuple[str, str], str]:
-    significant = cells[cells.outcome != "neither"]
-    return {(c.group, c.measure): "↑" if c.sign > 0 else "↓" for c in significant.itertuples()}
+def published(experiment: str) -> pd.DataFrame:
+    """The paper's means for one experiment, a row for each setting, as if they were one seed's.
+
+    `<measure>_sem` holds the standard errors that we know.
+    """
+    numbers = pd.read_csv(SHIPPED / "paper" / "published.csv").fillna({"setting": ""})
+    keys = ["dataset", "model", "condition", "setting"]
+    wide = numbers[numbers.experiment == experiment].pivot(index=keys, columns="metric")
+    runs = wide["mean"].join(wide["sem"].add_suffix("_sem")).dropna(axis=1, how="all").reset_index()
+    name, level = (runs.setting.str.partition("=")[part] for part in (0, 2))
+    if experiment in ("rho_sweep", "random_labels"):
+        runs[name[0]] = level.astype(float)
+    return runs.rename_axis(columns=None).assign(seed=0)
 
 
-def _count(sound: int, total: int) -> str:
-    return str(total) if sound == total else f"{sound} of {total}"
+def shipped_findings() -> pd.DataFrame:
+    """The findings of the study that comes with the project."""
+    return read_csv(SHIPPED / "paper" / "laptop" / "findings.csv")
 
 
 def _text(value: object, digits: int) -> str:
@@ -163,6 +154,5 @@ def _text(value: object, digits: int) -> str:
     return MISSING if value is None or value is pd.NA else value_label(value)
 
 
-def _heading(name: object) -> str:
-    lines = textwrap.wrap(label(name), HEADING_WIDTH, break_long_words=False)
-    return r"\heading{" + r"\\".join(map(latex, lines)) + "}"
+def _heading(name: object) -> list[str]:
+    return textwrap.wrap(label(name), HEADING, break_long_words=False)

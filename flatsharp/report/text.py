@@ -3,7 +3,6 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -25,8 +24,6 @@ _LATEX = {
     "−": "$-$",
     "×": r"$\times$",
     "±": r"$\pm$",
-    "↑": r"$\uparrow$",
-    "↓": r"$\downarrow$",
     **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)),
 }
 _MATHS = re.findall(
@@ -40,7 +37,7 @@ _FORMULA_START = r"(?='*[=+\-@\t\r])"
 # pandas reads floats exactly by default from 3.1, and deprecates asking for it.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
 _EXACT_FLOATS = {} if _PANDAS >= (3, 1) else {"float_precision": "round_trip"}
-_TEXT_COLUMNS = ("run_id", "dataset", "group", "name", "text", "states")
+_TEXT_COLUMNS = ("run_id", "dataset", "model", "condition", "control", "claim", "note")
 
 
 def latex(text: object) -> str:
@@ -68,13 +65,6 @@ def number(value: float, digits: int = 3) -> str:
     if -3 <= int(exponent) < 5:
         return f"{value:.{max(0, digits - 1 - int(exponent))}f}".replace("-", "−")
     return f"{mantissa}e{int(exponent)}".replace("-", "−")
-
-
-def percentages(shares: Iterable[float]) -> str:
-    """The range of some shares: `94% to 99%`. 100% means all."""
-    finite = (share for share in shares if math.isfinite(share))
-    known = sorted(min(round(100 * share), 99 + (share >= 1)) for share in finite)
-    return " to ".join(dict.fromkeys(f"{end}%" for end in known[:1] + known[-1:]))
 
 
 def mean_and_error(mean: float, error: float) -> str:

@@ -1,5 +1,7 @@
 """The notebooks as sections of the paper: opening one, asking what it needs, and running it."""
 
+from flatsharp.errors import LeftOut
 from flatsharp.sections.opening import open_section
+from flatsharp.study.ladder import Ladder
 
-__all__ = ["open_section"]
+__all__ = ["Ladder", "LeftOut", "open_section"]

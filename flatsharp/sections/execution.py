@@ -8,18 +8,32 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import jupytext
 import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
+from flatsharp.errors import LeftOut
 from flatsharp.files import write_atomically
-from flatsharp.sections.catalogue import Call, read_notebook
+from flatsharp.sections.opening import assigned_names
 
 
 class NotebookError(RuntimeError):
     pass
+
+
+class Call:
+    """A notebook, with those of the given parameters that it has."""
+
+    def __init__(self, name: str, path: Path, given: dict[str, Any]) -> None:
+        self.name, self.stem, self.notebook = name, path.stem, jupytext.read(path)
+        self.cells = [cell for cell in self.notebook.cells if cell.cell_type == "code"]
+        tagged = [c.source for c in self.cells if "parameters" in c.metadata.get("tags", ())]
+        self.valid = assigned_names("\n".join(tagged))
+        self.parameters = {key: value for key, value in given.items() if key in self.valid}
+        self.reads_others = any("paper.saved(" in cell.source for cell in self.cells)
 
 
 class OwnKernel(AsyncKernelManager):
@@ -38,13 +52,16 @@ class OwnKernel(AsyncKernelManager):
         return KernelSpec(argv=[sys.executable, *launch], language="python")
 
 
-def execute(call: Call, folder: Path) -> None:
-    """Keep the executed notebook in `folder`; one that fails goes beside the last good one."""
+def execute(call: Call, folder: Path) -> str | None:
+    """Keep the executed notebook in `folder`; one that fails goes beside the last good one.
+
+    Returns the notebook's reason, if it leaves itself out.
+    """
     done, failed = (folder / f"{call.stem}{suffix}.ipynb" for suffix in ("", ".failed"))
     quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         source, result = Path(scratch) / "source.ipynb", Path(scratch) / "result.ipynb"
-        nbformat.write(read_notebook(call.path), source)
+        nbformat.write(call.notebook, source)
         try:
             papermill.execute_notebook(
                 source,
@@ -58,6 +75,8 @@ def execute(call: Call, folder: Path) -> None:
             )
             _check_finished(nbformat.read(result, 4))
         except BaseException as error:
+            if getattr(error, "ename", None) == LeftOut.__name__:
+                return vars(error)["evalue"]
             if result.exists():
                 _keep(result, failed)
             if not isinstance(error, Exception):
@@ -67,6 +86,7 @@ def execute(call: Call, folder: Path) -> None:
             ) from error
         _keep(result, done)
     failed.unlink(missing_ok=True)
+    return None
 
 
 def quieten_libraries() -> None:

@@ -3,9 +3,10 @@
 import ctypes
 import json
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import nbformat
@@ -13,12 +14,14 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from flatsharp._compute.jobs import Job
-from flatsharp.sections.catalogue import Call, read_notebook
-from flatsharp.sections.execution import NotebookError, OwnKernel, one_line, quieten_libraries
-from flatsharp.sections.opening import Planned
+from flatsharp.errors import LeftOut
+from flatsharp.sections import opening
+from flatsharp.sections.execution import Call, NotebookError, OwnKernel, one_line, quieten_libraries
+
+REQUEST = re.compile(r"\b(study|ladder)\.(results|gather)\(")
 
 
-def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
+def plan(calls: Sequence[Call]) -> dict[Call, list[Job]]:
     """Each call's jobs. One kernel serves all, since starting one takes longer than planning."""
     quieten_libraries()
     notebook = nbformat.v4.new_notebook()
@@ -27,36 +30,43 @@ def plan(calls: Sequence[Call]) -> dict[str, list[Job]]:
     if sys.platform == "linux":
         ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX, for this process
     kernel = client.setup_kernel(cleanup_kc=True, env={"MALLOC_ARENA_MAX": "1", **os.environ})
+    plans = {}
     with tempfile.TemporaryDirectory() as scratch, kernel:
-        paths = {call.stem: Path(scratch) / f"{index}.jsonl" for index, call in enumerate(calls)}
         for call in calls:
-            paths[call.stem].touch()
+            (path := Path(scratch) / "jobs.jsonl").write_text("")
             try:
-                for source in _sources(call, paths[call.stem]):
+                for source in _sources(call, path):
                     notebook.cells = [nbformat.v4.new_code_cell(source)]
                     client.execute_cell(notebook.cells[0], 0)
-            except (CellExecutionError, DeadKernelError) as error:
-                if isinstance(error, DeadKernelError):
-                    raise NotebookError(f"{call.stem}: its kernel died in planning") from error
-                if error.ename != Planned.__name__:
+            except DeadKernelError as error:
+                raise NotebookError(f"{call.name}: its kernel died in planning") from error
+            except CellExecutionError as error:
+                if error.ename != LeftOut.__name__:
                     cause = one_line(error.ename, error.evalue)
-                    raise NotebookError(f"{call.stem}: {cause}") from error
-        lines = {stem: path.read_text().splitlines() for stem, path in paths.items()}
-    return {stem: [Job.from_json(json.loads(line)) for line in lines[stem]] for stem in lines}
+                    raise NotebookError(f"{call.name}: {cause}") from error
+            plans[call] = [Job.from_json(json.loads(job)) for job in path.read_text().splitlines()]
+    return plans
 
 
-def _sources(call: Call, path: Path) -> list[str]:
-    """The notebook through its last `plan` cell, or all of it, with the call's parameters."""
-    cells = [cell for cell in read_notebook(call.path).cells if cell.cell_type == "code"]
-    tagged = [n for n, cell in enumerate(cells, 1) if "plan" in cell.metadata.get("tags", ())]
-    sources = [
-        f"from flatsharp.sections.opening import plan_only; plan_only({str(path)!r}, {not tagged})",
-        "%reset -f",
-    ]
-    for cell in cells[: max(tagged, default=None)]:
-        sources.append(cell.source)
+def record_in(path: str) -> None:
+    """From now on, the notebooks in this kernel write their jobs to `path`."""
+
+    def record(jobs: list[Job]) -> None:
+        with Path(path).open("a") as file:
+            file.writelines(json.dumps(job.to_json(sealed=False)) + "\n" for job in jobs)
+
+    opening.planning = record
+
+
+def _sources(call: Call, path: Path) -> Iterator[str]:
+    """The notebook through its last request for runs, with the call's parameters."""
+    if not (asking := [n for n, cell in enumerate(call.cells) if REQUEST.search(cell.source)]):
+        return
+    yield f"from flatsharp.sections.planning import record_in; record_in({str(path)!r})"
+    yield "%reset -f"
+    for index, cell in enumerate(call.cells):
+        if index > asking[-1] and path.stat().st_size:  # a request in a function is made later
+            return
+        yield cell.source
         if "parameters" in cell.metadata.get("tags", ()):
-            sources.append(
-                "\n".join(f"{key} = {value!r}" for key, value in call.parameters.items())
-            )
-    return sources
+            yield "\n".join(f"{key} = {value!r}" for key, value in call.parameters.items())

@@ -2,109 +2,85 @@
 
 import os
 import time
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from flatsharp import register
+from flatsharp._compute.estimate import announce
 from flatsharp._compute.jobs import missing_jobs
 from flatsharp._compute.local import LocalExecutor
 from flatsharp._compute.trial import try_parts
 from flatsharp.errors import one_of
-from flatsharp.report.outputs import slug
+from flatsharp.report.folder import Folder
 from flatsharp.report.pdf import NoLatexError, build_pdf
-from flatsharp.report.saved import manifests
-from flatsharp.sections.catalogue import Call, check_parameters, parameters
 from flatsharp.sections.dry_run import print_plan
-from flatsharp.sections.execution import execute
-from flatsharp.sections.opening import output_folder
+from flatsharp.sections.execution import Call, execute
+from flatsharp.sections.opening import in_family, is_shipped_study, output_folder
 from flatsharp.sections.planning import plan
 from flatsharp.study.profile_files import load_profile, notebooks
 from flatsharp.study.seeds import parse_seeds
 from flatsharp.study.study import Study
 
-
-@dataclass(frozen=True)
-class Options:
-    profile: str
-    seeds: str | None
-    only: str | None
-    parameters: list[tuple[str, str]]
-    out: str | None
-    store: str | None
-    jobs: int | None
-    slurm: bool
-    dry_run: bool
+SHARED = ("profile", "seeds", "out")  # the parameters that every section has
 
 
-def reproduce(options: Options) -> None:
-    start = time.monotonic()
-    if options.store:  # kernels find the store and the number of workers in their environment
-        os.environ["FLATSHARP_STORE"] = options.store
-    if options.jobs:
-        os.environ["FLATSHARP_JOBS"] = str(options.jobs)
-    given: dict[str, Any] = {"profile": options.profile, "seeds": options.seeds, "out": options.out}
-    given |= dict(options.parameters)
-    profile = load_profile(given["profile"])
+def reproduce(
+    given: dict[str, Any], only: str | None, workers: int | None, slurm: bool, dry_run: bool
+) -> None:
+    """Run every notebook, or `only` one, with the `given` parameters."""
+    start, profile = time.monotonic(), load_profile(given["profile"])
     seeds = None if given["seeds"] is None else parse_seeds(given["seeds"])
-    study, folder = Study(profile, seeds), output_folder(profile, seeds, given["out"])
-
-    paths, sections = notebooks(profile.notebooks), register.section
-    last = {name for name in paths if name in sections and sections[name].last}
-    if options.only is None:
-        idle = {n for n in sections if sections[n].optional} - profile.model_fields_set
-        names = [name for name in paths if name not in idle]
-    else:  # verdicts must not outlive their tables
-        saved = {part["notebook"] for part in manifests(folder).values()}
-        names = list(dict.fromkeys([one_of("notebook", options.only, paths), *last & saved]))
-    shared = {key: given[key] for key in ("profile", "seeds", "out")}
-    calls = [
-        call
-        for name in sorted(names, key=last.__contains__)
-        for call in _calls(study, name, paths[name], given if name == options.only else shared)
-    ]
+    changes = {name: value for name, value in given.items() if name not in SHARED}
+    study, folder = Study(profile, seeds), output_folder(profile, seeds, given["out"], changes)
+    if changes:  # not every notebook has them all, and so could not name the folder
+        given = given | {"out": given["out"] or os.path.relpath(folder.path)}
+    if study.store.shipped:
+        print("Reading the shipped records of laptop; --fresh leaves them out.", flush=True)
+    calls = _calls(study, folder, given, only)
     plans = plan(calls)
-    if options.dry_run:
-        print_plan(plans, study.store, options.jobs, profile.slurm if options.slurm else None)
+    if dry_run:
+        by_name = {call.name: jobs for call, jobs in plans.items()}
+        print_plan(by_name, study.store, workers, profile.slurm if slurm else None)
         return
 
     missing = missing_jobs((job for jobs in plans.values() for job in jobs), study.store)
-    specs = {spec.run_id: spec for job in missing for spec in job.specs}
-    untrained = {key: s for key, s in specs.items() if not study.store.entry(key).has_weights()}
-    print(f"{profile.name}: {len(untrained)} runs to train, {len(specs)} to measure", flush=True)
+    print(f"{profile.name}: {announce(missing, study.store, workers)}", flush=True)
     try_parts(missing)
-    (folder / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, and not hours in
-    if options.slurm:
+    (folder.path / "notebooks").mkdir(parents=True, exist_ok=True)  # or fail now, not hours in
+    executor: Any
+    if slurm:
         from flatsharp._compute.slurm import SlurmExecutor
 
-        executor: Any = SlurmExecutor(
-            missing, study.store, profile.checkpoint_seconds, profile.slurm
-        )
+        executor = SlurmExecutor(missing, study.store, profile.checkpoint_seconds, profile.slurm)
     else:
-        executor = LocalExecutor(missing, study.store, profile.checkpoint_seconds, options.jobs)
+        executor = LocalExecutor(missing, study.store, profile.checkpoint_seconds, workers)
     with executor:
         for call in calls:
-            executor.wait(job.spec for job in plans[call.stem])
+            executor.wait(job.spec for job in plans[call])
             executor.say(f"running {call.stem}")
-            execute(call, folder / "notebooks")
-    if set(names) & last:
+            if reason := execute(call, folder.path / "notebooks"):
+                if call.name == only:
+                    raise ValueError(f"{only} is left out: {reason}")
+                executor.say(f"{call.name} is left out: {reason}")
+    if calls[-1].reads_others:
         try:
             build_pdf(folder)
         except NoLatexError as error:
             print(f"All but the PDF is written: {error}")
-    print(f"Wrote {_shown(folder)} in {(time.monotonic() - start) / 60:.1f} minutes")
+    print(f"Wrote {os.path.relpath(folder.path)} in {(time.monotonic() - start) / 60:.1f} minutes")
 
 
-def _calls(study: Study, name: str, path: Path, given: dict[str, Any]) -> list[Call]:
-    """One call of a notebook, or one for each pair, so that each has its own executed copy."""
-    check_parameters(name, given, parameters(path))
-    if name not in register.section or not register.section[name].each_pair:
-        return [Call(path, path.stem, given)]
-    return [
-        Call(path, slug(path.stem, dataset, model), given | {"dataset": dataset, "model": model})
-        for dataset, model in study.pairs(given.get("dataset"), given.get("model"))
-    ]
-
-
-def _shown(folder: Path) -> Path:
-    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+def _calls(study: Study, folder: Folder, given: dict[str, Any], only: str | None) -> list[Call]:
+    """The notebooks to run. Those that read the others' results come last."""
+    paths, shared = notebooks(study.profile.notebooks), {name: given[name] for name in SHARED}
+    asked = [n for n in paths if only is None or in_family(n, one_of("notebook", only, paths))]
+    calls = {name: Call(name, paths[name], given if name in asked else shared) for name in paths}
+    valid = dict.fromkeys(parameter for name in asked for parameter in calls[name].valid)
+    for name in given.keys() - SHARED:
+        one_of(f"parameter of {only}:", name, valid)
+    for call in calls.values():
+        if call.valid and not set(SHARED) <= set(call.valid):
+            raise ValueError(f"{call.name}'s parameters cell must set {', '.join(SHARED)}")
+    # A summary must not outlive what it sums up, and a rerun of the shipped study needs one.
+    again = {*folder.manifests()}
+    again |= {"findings"} if study.profile.shipped and not is_shipped_study(study) else set()
+    chosen = [c for c in calls.values() if c.name in asked or (c.reads_others and c.name in again)]
+    return sorted(chosen, key=lambda call: call.reads_others)

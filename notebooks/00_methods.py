@@ -1,0 +1,221 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Methods
+#
+# Flat minima are widely held to generalise better. The paper that we reproduce claims that
+# regularised networks end in *sharper* minima, and are better for it. This notebook shows each
+# tool that the others use to test that, as plain torch on a tiny network. After each piece, an
+# `assert` checks that the package gives the same.
+#
+# | term | meaning |
+# |---|---|
+# | sharpness | how fast the training loss rises around the trained weights. In every measure here, **larger is sharper**, also in "relative flatness" |
+# | condition | one way to train. The paper has six: the *baseline* (plain SGD), *augmentation* and *weight decay*, each without and with *SAM* |
+# | run, seed | one trained network. One seed gives every condition the same start and the same batches |
+# | control | the condition that another is compared with; the baseline unless we say otherwise |
+# | profile | the scale of the study. `laptop` has narrow networks on 1,000 to 3,000 real images, and its runs come with the project |
+# | main table | the six conditions for ResNet-18 on the profile's first data set |
+# | gap | training accuracy less test accuracy, in points |
+# | ECE | expected calibration error: how far confidence is from accuracy on the test set |
+# | corruption accuracy | test accuracy on noisy, blurred and otherwise damaged images |
+# | disagreement | the share of test images on which two seeds predict differently |
+# | PGD | an attack that moves each pixel by at most a radius |
+# | boundary crossings | how often the prediction changes on the line between two test images |
+# | C1 to C22 | the claims that are tested; `findings` lists them |
+
+# %%
+import copy
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import optimize, stats
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import flatsharp
+from flatsharp.measures import logit_scale_for_loss
+from flatsharp.report import SHARPNESS, judge, label, paired, panels
+
+torch.set_num_threads(1)
+pixels, labels = load_digits(n_class=3, return_X_y=True)
+x, y = torch.tensor(pixels[:90] / 16), torch.tensor(labels[:90])
+
+
+def network(seed: int = 0) -> nn.Sequential:
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(64, 8), nn.Tanh(), nn.Linear(8, 3)).double()
+
+
+def loss_of(model: nn.Module) -> Tensor:
+    return cross_entropy(model(x), y)
+
+
+# %% [markdown]
+# ## A step of SAM
+#
+# Sharpness-aware minimisation (Foret et al., 2021) goes a distance ρ, its *radius*, straight
+# uphill. It takes the gradient there, and applies it back where it stood. With ρ = 0 it is plain
+# gradient descent.
+
+
+# %%
+def gradient(model: nn.Module) -> Tensor:
+    return parameters_to_vector(torch.autograd.grad(loss_of(model), [*model.parameters()]))
+
+
+def step(model: nn.Module, rho: float, rate: float = 0.5) -> None:
+    weights, uphill = parameters_to_vector(model.parameters()).detach(), gradient(model)
+    vector_to_parameters(weights + rho * uphill / uphill.norm(), model.parameters())
+    vector_to_parameters(weights - rate * gradient(model), model.parameters())
+
+
+by_hand, by_package = network(), network()
+step(by_hand, rho=0.05)
+
+
+def closure() -> Tensor:
+    (loss := loss_of(by_package)).backward()
+    return loss
+
+
+flatsharp.SAM(torch.optim.SGD(by_package.parameters(), lr=0.5), rho=0.05).step(closure)
+assert torch.allclose(by_hand(x), by_package(x))
+
+# %% [markdown]
+# ## The paper's three measures of sharpness
+#
+# The **Fisher-Rao norm** (Liang et al., 2019), in the paper's form, needs only the logits z and the
+# probabilities p: it is the root mean square of ⟨p, z⟩ − z of the label, times the layers plus one.
+
+# %%
+model = network()
+for _ in range(30):
+    step(model, rho=0)
+report = flatsharp.measure(model, (x, y))
+
+z = model(x).detach()
+products = (z.softmax(1) * z).sum(1) - z[range(len(y)), y]
+fisher_rao = (2 + 1) * products.square().mean().sqrt()
+assert np.isclose(fisher_rao, report["fisher_rao"].value)
+
+# %% [markdown]
+# **SAM sharpness** is the mean change in loss under random steps of length about 0.005, over that
+# length. It is an estimate, so the two agree within their errors.
+
+# %%
+weights, shaken, changes = parameters_to_vector(model.parameters()), copy.deepcopy(model), []
+for _ in range(400):
+    noise = 0.005 * torch.randn_like(weights) / len(weights) ** 0.5
+    vector_to_parameters(weights + noise, shaken.parameters())
+    changes.append((loss_of(shaken) - loss_of(model)).abs().item() / 0.005)
+error = np.hypot(stats.sem(changes), report["sam_sharpness"].stderr)
+assert abs(np.mean(changes) - report["sam_sharpness"].value) < 4 * error
+
+# %% [markdown]
+# **Relative flatness** (Petzka et al., 2021) decides our findings. It is the curvature of the loss
+# in the last layer, weighted by that layer's weights, with each feature scaled to unit spread. Here
+# it comes from the whole Hessian; the package has a closed form that needs one forward pass.
+
+# %%
+features, head = model[:2](x).detach(), model[2]
+spread = features.std(0, correction=0)
+features, weight = features / spread, head.weight.detach() * spread
+hessian = torch.autograd.functional.hessian(
+    lambda w: cross_entropy(features @ w.T + head.bias, y), weight
+)
+relative_flatness = ((weight @ weight.T) * torch.einsum("ajbj->ab", hessian)).sum()
+assert np.isclose(relative_flatness, report["relative_flatness"].value)
+
+# %% [markdown]
+# ## Why they vanish with the loss
+#
+# Multiply the logits by a number above 1. No prediction changes, but the network grows surer, and
+# its loss falls. The curvature of cross-entropy in the logits is 1 − Σp², the *uncertainty*, so
+# every measure falls too. A network can look sharp only because it is unsure of its training set.
+
+
+# %%
+def scaled(model: nn.Sequential, factor: float) -> nn.Sequential:
+    model = copy.deepcopy(model)
+    for parameter in model[2].parameters():
+        parameter.detach().mul_(factor)
+    return model
+
+
+names = ["loss", "uncertainty", *SHARPNESS]
+reports = [flatsharp.measure(scaled(model, factor), (x, y), names) for factor in range(1, 8)]
+values = pd.DataFrame([{name: each[name].value for name in names} for each in reports])
+assert np.isclose((1 - z.softmax(1).square().sum(1)).mean(), values.uncertainty[0])
+
+figure, all_axes = panels(3, layout="constrained")
+for axes, name in zip(all_axes, SHARPNESS, strict=True):
+    axes.loglog(values.loss, values[name], "o-", color="black")
+    axes.set(xlabel="Training loss", ylabel=label(name))
+title = figure.suptitle("One network with the same predictions, its logits times 1 to 7")
+
+# %% [markdown]
+# ## The ladder
+#
+# So networks must be compared at equal loss. Train until the loss first falls under a *rung*, and
+# then scale the logits down a little, until it equals the rung. The study's rungs are 0.3, 0.1,
+# 0.03 and 0.01, and a *minimum* is the last rung with at least 99% of the training set right.
+
+
+# %%
+def at_rung(seed: int, rho: float, rung: float = 0.01) -> nn.Sequential:
+    model = network(seed)
+    while loss_of(model) > rung:
+        step(model, rho)
+    logits = model(x).detach()
+    factor = optimize.brentq(lambda s: cross_entropy(s * logits, y).item() - rung, 0, 1)
+    assert np.isclose(factor, logit_scale_for_loss(logits, y, rung))
+    return scaled(model, factor)
+
+
+runs = pd.DataFrame(
+    {"dataset": "digits", "model": "mlp", "condition": condition, "seed": seed}
+    | {k: m.value for k, m in flatsharp.measure(at_rung(seed, rho), (x, y)).items()}
+    for seed in range(5)
+    for condition, rho in {"baseline": 0, "sam": 0.05}.items()
+)
+runs.pivot(index="seed", columns="condition", values=["loss", "relative_flatness"])
+
+# %% [markdown]
+# ## An effect, its interval and its finding
+#
+# An *effect* pairs each run with its control of the same seed. For sharpness it is the geometric
+# mean of the ratios, written ×1.5; for accuracy, the mean difference in points. The brackets after
+# it hold Student's 95% interval over the seeds.
+#
+# A *finding* goes by the size of the effect. The smallest that matters is a ratio of 1.25, two
+# points, or 0.2 of a rank correlation. The interval that decides is widened to hold jointly over
+# all of a claim's comparisons.
+#
+# | finding | when, taking the first that applies |
+# |---|---|
+# | descriptive | there are fewer than five seeds, or there is no test |
+# | absent | the interval lies within the smallest effect that matters |
+# | holds, reversed | it lies wholly on the claimed side of no effect, or wholly on the other |
+# | undecided | otherwise |
+
+# %%
+sam, baseline = (runs[runs.condition == name] for name in ("sam", "baseline"))
+logs = np.log(sam.relative_flatness.to_numpy() / baseline.relative_flatness.to_numpy())
+low, high = stats.t.interval(0.95, len(logs) - 1, logs.mean(), stats.sem(logs))
+
+row = judge("", [paired(sam, baseline, "relative_flatness")]).iloc[0]
+assert np.allclose(np.exp([logs.mean(), low, high]), [row.effect, row.low, row.high])
+print(
+    f"On this tiny network at a loss of 0.01, SAM changes relative flatness by ×{row.effect:.3f} "
+    f"({row.low:.3f} to {row.high:.3f}).\nThe finding for 'SAM sharpens' is: {row.finding}."
+)

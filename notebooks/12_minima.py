@@ -1,0 +1,182 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Minima at equal loss
+#
+# **When the training losses are equal, are regularised minima still sharper (C17), and better (C18)?**
+#
+# Every measure of sharpness falls with the loss, and regularised runs keep more of it. So here each
+# network trains down the ladder of [methods](00_methods.ipynb), and is compared at its minimum.
+# This protocol is ours. Its settings and the rule for C14 to C18 are older than the runs; the other
+# comparisons were chosen after seeing them.
+
+# %% tags=["parameters"]
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
+rungs = None  # the losses of the ladder, such as [0.3, 0.1, 0.03, 0.01]
+fitted = None  # the training accuracy that a minimum needs
+loss_checks = None  # in the epoch that crosses a rung
+datasets = None  # the tasks, in the form of a profile's `datasets`
+measures = None  # their settings, in the form of a profile's `measures`
+long_epochs = None  # of the long baseline: about as many as augmentation needs
+
+# %%
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from flatsharp.report import (RELIABILITY, Effect, against_controls, describe, draw_effects, effects_table, in_words, judge, label, legend, measure_axis, paired, panels, plot_curves, sam_alone, style, summarise)
+from flatsharp.sections import Ladder, open_section
+
+shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
+study, paper = open_section("minima", profile, seeds, out, long_epochs=long_epochs, **shared)
+ladder = Ladder(study, study.profile.minima)
+study = ladder.study  # on this section's own tasks
+paper.subsets = {name: m.examples for name, m in study.profile.measures.items() if m.examples}
+
+# %% [markdown]
+# ## The runs
+#
+# The six conditions on every task. Augmentation needs many more epochs to get down the ladder, so
+# the first task also has a *long* baseline, trained for about as many and then scaled to the last rung.
+
+# %%
+arms = {
+    "conditions": [spec for pair in study.pairs() for spec in study.conditions([0], *pair)],
+    "long": [study.spec("baseline").replace(epochs=ladder.settings.long_epochs)],
+}
+runs = ladder.results(arms, at_minimum=ladder.every_measure())
+paper.rows("minima", runs)
+paper.runs(ladder.as_trained(runs))
+
+# %%
+minima = ladder.minima(runs)
+by_task = minima[minima.arm == "conditions"].groupby(["dataset", "model"], sort=False)
+tasks = {pair: own for pair, own in by_task}
+six, long = tasks[study.profile.main], minima[minima.arm == "long"]
+
+scales = runs.logit_scale[runs.reached & (runs.arm != "long")]
+caption = (
+    f"The runs at a minimum: a loss of {ladder.rungs[-1]:g}, and a training accuracy of at least "
+    f"{ladder.settings.fitted:g}. One that is not drops its pair from every comparison. Over all "
+    f"rungs, the logits' scale is at least 0.9 in {(scales >= 0.9).sum()} of {len(scales)} cases."
+)
+columns = ["epochs_trained", "loss_unscaled", "logit_scale", "train_accuracy"]
+paper.table("minima_reached", summarise(minima, ["dataset", "arm", "condition"], columns), caption)
+if curves := plot_curves(six):
+    paper.show(curves, f"Learning curves, on the batches as they were trained on. {describe(six)}.")
+
+# %% [markdown]
+# ## Down the ladder
+#
+# *Centred* relative flatness takes the last layer's features about their mean. A constant added to
+# them, and taken off the bias, changes no prediction, yet raises the plain form at will.
+
+# %%
+CLOSED = ["fisher_rao", "relative_flatness", "relative_flatness_centred"]
+rungs_reached = runs[runs.reached & (runs.arm == "conditions")]
+figure, all_axes = panels(len(tasks) * len(CLOSED), len(CLOSED), sharex=True)
+for axes, (pair, measure) in zip(all_axes, product(tasks, CLOSED), strict=True):
+    own = rungs_reached[(rungs_reached.dataset == pair[0]) & (rungs_reached.model == pair[1])]
+    for condition, group in own.groupby("condition", sort=False):
+        means = np.exp(np.log(group[measure]).groupby(group.rung).mean())
+        axes.plot(means, markersize=3, **style(condition))
+    axes.set(xscale="log", xlabel=label("loss"), title=label(pair[0]))
+    axes.set_xticks(ladder.rungs, [f"{rung:g}" for rung in ladder.rungs])
+    axes.set_xticks([], minor=True)
+    measure_axis(axes, "y", measure, own[measure])
+legend(figure)
+caption = "Sharpness at each rung, as the geometric mean over seeds. Training runs right to left."
+paper.figure("minima_ladder", figure, caption)
+
+# %% [markdown]
+# ## At the minimum
+#
+# The attack is PGD on the *margin* between the logits, which large logits cannot fool.
+
+# %%
+SHARP = [*CLOSED, "sam_sharpness", "hessian_top_eigenvalue", "hessian_trace"]
+SHARP += ["adaptive_sharpness", "adaptive_sharpness_worst", "weight_norm"]
+GOOD = [*RELIABILITY, "boundary_crossings", "adversarial_accuracy_2"]
+GOOD += [f"adversarial_accuracy_margin_{radius}" for radius in (1, 2, 8)]
+for pair, own in tasks.items():
+    for name, columns in {"sharpness": SHARP, "reliability": GOOD}.items():
+        caption = f"{label(name)} at the minimum. {describe(own)}."
+        paper.table("_".join(["minima", name, *pair]), summarise(own, "condition", columns), caption)
+
+effects = {pair: judge("", against_controls(own, *SHARP, *GOOD)) for pair, own in tasks.items()}
+table = effects_table(pd.concat(effects.values()), ["dataset", "measure"], "condition")
+paper.table("minima_effects", table, "Each condition against its control, at the minimum.")
+
+shown = [*CLOSED, "hessian_trace", "adaptive_sharpness", "test_accuracy"]
+figure, all_axes = panels(len(shown), height=1.6, sharey=True)
+for axes, measure in zip(all_axes, shown, strict=True):
+    draw_effects(axes, {label(p[0]): rows[rows.measure == measure] for p, rows in effects.items()})
+legend(figure)
+caption = "Each condition against its control at the minimum, with 95% intervals."
+paper.figure("minima_effects", figure, f"{caption} Effects in the grey band are too small to matter.")
+
+# %% [markdown]
+# ## Does augmentation's effect depend on the control?
+#
+# It may only be training time, so we compare with the long baseline. And an augmented run minimises
+# the loss on augmented images, so we also measure it on one frozen draw of them. Its loss is higher
+# there, so the last comparison reads the baseline's ladder at that loss, interpolated in logarithms.
+
+# %%
+baseline, augment = (six[six.condition == name] for name in ("baseline", "augment"))
+COMPARED = ["relative_flatness", "hessian_trace", "adaptive_sharpness"]
+rivals = [paired(long, baseline, m, "long against baseline") for m in [*COMPARED, "test_accuracy"]]
+if len(augment):
+    rivals += [paired(augment, long, m, "augment against long") for m in [*COMPARED, "test_accuracy"]]
+    frozen = augment.assign(**{m: augment[f"{m}_frozen"] for m in COMPARED})
+    rivals += [paired(frozen, baseline, m, "on augmented data") for m in COMPARED]
+
+    steps = rungs_reached.merge(baseline[["dataset", "model", "condition", "seed"]])
+    ratios = []
+    for run in augment[augment.minimum].itertuples():
+        own = np.log(steps[steps.seed == run.seed].sort_values("loss")[["loss", "relative_flatness"]])
+        if len(own) and own.loss.min() <= np.log(run.loss_frozen) <= own.loss.max():
+            there = np.interp(np.log(run.loss_frozen), own.loss, own.relative_flatness)
+            ratios.append(np.log(run.relative_flatness_frozen) - there)
+    rivals.append(Effect(*study.profile.main, "at equal augmented loss", "relative_flatness", "ratio", ratios))
+
+    columns = [f"{m}_frozen" for m in ["loss", *COMPARED]]
+    table = summarise(minima[minima.augment], ["dataset", "condition"], columns)
+    paper.table("minima_frozen", table, "The augmented minima, on one draw of their augmentation.")
+caption = (
+    f"Augmentation against other controls. Long is the baseline after {ladder.settings.long_epochs} "
+    f"epochs, scaled to the last rung. {describe(six)}."
+)
+paper.table("minima_controls", effects_table(judge("", rivals)), caption)
+
+# %% [markdown]
+# ## The answer
+#
+# Three further claims are judged here: that SAM lowers the worst loss nearby (C14), and that
+# regularised minima withstand attacks better (C15) and hold more complex functions (C16).
+
+# %%
+nearby = [e for own in tasks.values() for e in sam_alone(own, own, "adaptive_sharpness_worst")]
+findings = {"C14": judge("C14", nearby, expected=-1, planned=True)}
+PRIMARY = ["adversarial_accuracy_margin_2", "boundary_crossings", "relative_flatness", "test_accuracy"]
+for claim, measure in zip(["C15", "C16", "C17", "C18"], PRIMARY, strict=True):
+    cells = [effect for own in tasks.values() for effect in against_controls(own, measure)]
+    findings[claim] = judge(claim, cells, planned=True)
+paper.findings(pd.concat(findings.values()))
+first = effects[study.profile.main]
+
+paper.save()
+paper.answer(
+    f"At equal loss on {label(study.profile.main[0])}, relative flatness changes by",
+    f"{in_words(first[first.measure == 'relative_flatness'])}.",
+    f"Test accuracy changes by {in_words(first[first.measure == 'test_accuracy'])}.",
+)

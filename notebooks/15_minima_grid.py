@@ -1,0 +1,106 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Sharpness and the gap
+#
+# **Among minima of equal loss, do the sharper ones have the wider generalisation gap (C20)?**
+#
+# The usual view says so. We train the baseline down the ladder of [methods](00_methods.ipynb) over
+# a grid of rates, batch sizes and widths. These settings move both sharpness and the gap, so a
+# correlation here is no evidence of cause.
+
+# %% tags=["parameters"]
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
+rungs = None  # the losses of the ladder, such as [0.3, 0.1, 0.03, 0.01]
+fitted = None  # the training accuracy that a minimum needs
+loss_checks = None  # in the epoch that crosses a rung
+datasets = None  # the tasks, in the form of a profile's `datasets`
+measures = None  # their settings, in the form of a profile's `measures`
+learning_rates = None  # such as [0.003, 0.01, 0.03]
+batch_sizes = None  # such as [32, 64, 128]
+widths = None  # such as [8, 16]
+
+# %%
+from itertools import combinations, product
+
+import numpy as np
+import pandas as pd
+
+from flatsharp.report import Effect, describe, in_words, judge, label, legend, measure_axis, panels, summarise
+from flatsharp.sections import Ladder, open_section
+
+shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
+own = dict(learning_rates=learning_rates, batch_sizes=batch_sizes, widths=widths)
+study, paper = open_section("minima_grid", profile, seeds, out, **own, **shared)
+ladder = Ladder(study, study.profile.minima)
+study, settings = ladder.study, ladder.settings  # on this section's own tasks
+
+# %%
+grid = [
+    study.spec("baseline").replace(learning_rate=rate, batch_size=size, width=width)
+    for rate, size, width in product(settings.learning_rates, settings.batch_sizes, settings.widths)
+]
+runs = ladder.results({"grid": grid})
+paper.rows("minima", runs)
+paper.runs(ladder.as_trained(runs))
+
+# %%
+minima = ladder.minima(runs)
+GRID = ["learning_rate", "batch_size", "width"]
+MEASURES = ["relative_flatness", "fisher_rao", "gradient_norm"]
+columns = ["epochs_trained", *MEASURES, "relative_flatness_centred", "generalisation_gap"]
+caption = f"The baseline over a grid, at the minimum. {describe(minima)}."
+paper.table("minima_grid", summarise(minima, GRID, columns), caption)
+
+figure, all_axes = panels(len(MEASURES), sharey=True)
+for axes, measure in zip(all_axes, MEASURES, strict=True):
+    for (rate, group), marker in zip(minima.groupby("learning_rate"), "os^Dv" * 20, strict=False):
+        axes.plot(group[measure], group.generalisation_gap, marker, alpha=0.6, mew=0, label=f"Rate {rate:g}")
+    measure_axis(axes, "x", measure, minima[measure])
+all_axes[0].set_ylabel(label("generalisation_gap"))
+legend(figure)
+paper.figure("minima_grid", figure, f"{caption} Each dot is a run.")
+
+# %% [markdown]
+# ## The answer
+#
+# For each seed we take the *granulated Kendall coefficient* (Jiang et al., 2020): the rank
+# correlation of a measure with the gap among runs that differ in one setting alone, averaged over
+# the other settings' values, and then over the settings.
+
+
+# %%
+def granulated_kendall(runs: pd.DataFrame, measure: str) -> float:
+    runs, by_setting = runs.dropna(subset=[measure, "generalisation_gap"]), []
+    for varied in GRID:
+        taus = []
+        for _, alike in runs.groupby([setting for setting in GRID if setting != varied]):
+            pairs = combinations(alike[[measure, "generalisation_gap"]].to_numpy(), 2)
+            if signs := [np.sign(p - q).prod() for p, q in pairs]:
+                taus.append(np.mean(signs))
+        if taus:
+            by_setting.append(np.mean(taus))
+    return np.mean(by_setting) if by_setting else np.nan
+
+
+def over_seeds(measure: str) -> Effect:
+    values = pd.Series([granulated_kendall(seed, measure) for _, seed in minima.groupby("seed")])
+    return Effect(*study.profile.main, "grid", measure, "correlation", values.dropna().tolist())
+
+
+c20 = judge("C20", map(over_seeds, MEASURES), planned=True)
+paper.findings(c20)
+
+paper.save()
+paper.answer(
+    f"The rank correlation with the gap is {in_words(c20, 'measure')}.",
+    "The usual view expects each to be above zero.",
+)

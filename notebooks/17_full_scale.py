@@ -1,0 +1,146 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # At the paper's own scale
+#
+# **Does the paper's Table 3 look the same once the losses are equal?**
+#
+# Our other runs are narrow networks on few images. Here the paper's own ResNet-18 trains on all of
+# CIFAR-10, down the ladder of [methods](00_methods.ipynb). The published errors put the spread
+# between seeds at 0.6 points of accuracy and a tenth of the sharpness, so we train one seed, which
+# gets no interval. `laptop` shows the shipped runs and never trains them; `paper` trains them; the
+# other profiles run a toy.
+
+# %% tags=["parameters"]
+profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
+seeds = None  # such as "10,11"; None takes the profile's, here and below
+out = None  # the folder for the results; None is paper/<profile>
+conditions = None  # such as ["baseline", "sam"]
+rungs = None  # the losses of the ladder
+datasets = None  # the task, in the form of a profile's `datasets`
+train = None  # False shows only runs that were shipped
+
+# %%
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from flatsharp.report import describe, legend, measure_axis, panels, published, style
+from flatsharp.sections import LeftOut, open_section
+
+study, paper = open_section("full_scale", profile, seeds, out, conditions=conditions, rungs=rungs, datasets=datasets, train=train)
+settings = study.profile.full_scale
+if not settings.datasets:
+    raise LeftOut("the profile has no `full_scale.datasets`")
+study = study.changed(datasets=settings.datasets, measures={}, training={})
+paper.subsets.clear()
+
+# %%
+SCALED = ["logit_scale", "loss", "uncertainty", "fisher_rao", "relative_flatness", "ece"]
+scaled = [*map(study.probe, SCALED), study.probe("relative_flatness", "relative_flatness_centred", centred=True)]
+asked = [
+    (
+        study.spec(name).replace(seed=seed, stop_at_loss=rung, loss_checks=1),
+        [*(replace(p, view=replace(p.view, match_loss=rung)) for p in scaled), *study.probes()[1:]],
+    )
+    for name in settings.conditions
+    for seed in study.seeds(settings)
+    for rung in sorted(settings.rungs, reverse=True)
+]
+asked = [(spec, probes) for spec, probes in asked if settings.train or study.is_shipped(spec, probes)]
+if not asked:
+    raise LeftOut("this profile never trains it, and no shipped record serves these runs")
+runs = pd.concat(study.gather(*(([spec], probes) for spec, probes in asked)), ignore_index=True)
+
+# %%
+runs = runs.assign(rung=runs.stop_at_loss)
+runs = runs[(runs.outcome == "finished") & runs.loss.notna()]
+if runs.empty:
+    raise LeftOut("no run reached a rung")
+columns = ["condition", "seed", "rung", "width", "train_examples", "precision", "epochs_trained", *SCALED]
+columns += ["relative_flatness_centred", "relative_flatness_summed", "train_accuracy", "test_accuracy"]
+caption = f"Each run at each rung that it reached, with its logits scaled to that loss. {describe(runs)}."
+paper.table("full_scale", runs[columns], caption, digits=4)
+
+# %% [markdown]
+# The Fisher-Rao norm depends on the predicted probabilities alone, so it stands for confidence,
+# and the paper gives it for eight settings. If they lie along our baseline's ladder, their
+# sharpness is what any network has at that confidence.
+
+# %%
+sweep = published("rho_sweep").query("rho > 0 and rho != 0.05")
+theirs = pd.concat([published("training").query("dataset == 'cifar10'"), sweep])
+figure, (axes,) = panels(1, height=2.8)
+for (name, _), own in runs.groupby(["condition", "seed"], sort=False):
+    look = style(name)
+    axes.plot(own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, here"})
+for name, own in theirs.groupby("condition", sort=False):
+    look = style(name) | {"linestyle": "", "markerfacecolor": "none", "markersize": 7}
+    axes.plot(own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, published"})
+for which, measure in {"x": "fisher_rao", "y": "relative_flatness_summed"}.items():
+    measure_axis(axes, which, measure, pd.concat([runs[measure], theirs[measure]]))
+legend(figure)
+caption = (
+    "Our ladders as lines, and the paper's eight published settings as open marks, under its "
+    f"convention of summing relative flatness over batches. {describe(runs)}."
+)
+paper.figure("full_scale", figure, caption)
+
+# %% [markdown]
+# ## The answer
+#
+# These four expectations are older than the runs at seed 0. They are meant for the rung 0.01; runs
+# that have not got there are compared at the lowest rung that they share, and decide nothing.
+#
+# | id | expectation |
+# |---|---|
+# | F1 | the baseline's test accuracy is within 2 points of the published one |
+# | F2 | SAM gains at least half of the published gain, which is at 100 epochs |
+# | F3 | SAM's relative flatness is within 1.25 times the baseline's |
+# | F4 | at the Fisher-Rao norm published for Augment + SAM, the baseline is at least half as sharp as that network |
+
+# %%
+table3 = published("training").query("dataset == 'cifar10'").set_index("condition")
+first = runs[runs.seed == runs.seed.iloc[0]]
+baseline, sam = (first[first.condition == n].set_index("rung") for n in ("baseline", "sam"))
+lowest, both = baseline.index.min(), baseline.index.intersection(sam.index).min()
+
+off = 100 * (baseline.test_accuracy.get(lowest, np.nan) - table3.test_accuracy["baseline"])
+gain = 100 * (sam.test_accuracy - baseline.test_accuracy).get(both, np.nan)
+claimed = 100 * (table3.test_accuracy["sam"] - table3.test_accuracy["baseline"])
+ratio = (sam.relative_flatness / baseline.relative_flatness).get(both, np.nan)
+there, share = table3.loc["augment_sam"], np.nan
+if len(steps := np.log(baseline[["fisher_rao", "relative_flatness_summed"]].sort_values("fisher_rao"))):
+    at = np.interp(np.log(there.fisher_rao), *steps.to_numpy().T, left=np.nan, right=np.nan)
+    share = np.exp(at) / there.relative_flatness_summed
+
+rows = [
+    ("F1", "baseline less published, points", lowest, off, abs(off) <= 2),
+    ("F2", "SAM less baseline, points", both, gain, gain >= claimed / 2),
+    ("F3", "SAM over baseline, flatness", both, ratio, 1 / 1.25 <= ratio <= 1.25),
+    ("F4", "baseline over published, flatness", lowest, share, share >= 0.5),
+]
+expected = pd.DataFrame(rows, columns=["id", "quantity", "rung", "value", "met"])
+decided = expected.value.notna() & ((expected.rung == min(settings.rungs)) | (expected.id == "F4"))
+expected["met"] = expected.met.map({True: "met", False: "not met"}).where(decided, "not decided")
+note = "One seed, so there are no intervals."
+if runs.train_examples.max() < 50_000:
+    note += " These runs are far smaller than the paper's, and say nothing about it."
+paper.table("full_scale_expectations", expected, f"The four expectations. {note}")
+
+paper.save()
+paper.answer(
+    "; ".join(
+        f"{r.id} is {r.met}" + (f" ({r.quantity}: {r.value:.3g})" if pd.notna(r.value) else "")
+        for r in expected.itertuples()
+    )
+    + ".",
+    note,
+)
