@@ -34,6 +34,13 @@ def spelt_out(given: object, choices: Iterable[str]) -> list[str]:
     return [name for name in choices if re.fullmatch(usual(name), str(given), re.IGNORECASE)]
 
 
+class LeftOut(ValueError):
+    """A notebook does not apply to this profile. The command says why, and goes on."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"This section is left out: {self}"]
+
+
 class DataWarning(UserWarning):
     """Something looks wrong in a user's data."""
 

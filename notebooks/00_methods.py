@@ -14,13 +14,16 @@
 # tool that the others use to test that, as plain torch on a tiny network. After each piece, an
 # `assert` checks that the package gives the same.
 #
+# The paper trains in six ways: plainly, with augmentation and with weight decay, each without and
+# with SAM. In every measure here, **larger is sharper**, also in "relative flatness".
+#
 # | term | meaning |
 # |---|---|
-# | sharpness | how fast the training loss rises around the trained weights. In every measure here, **larger is sharper**, also in "relative flatness" |
-# | condition | one way to train. The paper has six: the *baseline* (plain SGD), *augmentation* and *weight decay*, each without and with *SAM* |
-# | run, seed | one trained network. One seed gives every condition the same start and the same batches |
+# | sharpness | how fast the training loss rises around the trained weights |
+# | condition | one way to train, such as the *baseline*, which is plain SGD |
+# | run, seed | one trained network; a seed gives every condition the same start and batches |
 # | control | the condition that another is compared with; the baseline unless we say otherwise |
-# | profile | the scale of the study. `laptop` has narrow networks on 1,000 to 3,000 real images, and its runs come with the project |
+# | profile | the scale of the study: `laptop` has narrow networks on 1,000 to 3,000 real images |
 # | main table | the six conditions for ResNet-18 on the profile's first data set |
 # | gap | training accuracy less test accuracy, in points |
 # | ECE | expected calibration error: how far confidence is from accuracy on the test set |

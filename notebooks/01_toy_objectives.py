@@ -38,8 +38,17 @@ from flatsharp.toy import OBJECTIVES
 from flatsharp.training import RunSpec, ToyData
 
 study, paper = open_section(
-    "toy_objectives", profile, seeds, out, points=points, epochs=epochs, draws=draws, radii=radii,
-    target_losses=target_losses, standardised_target_losses=standardised_target_losses, max_epochs=max_epochs,
+    "toy_objectives",
+    profile,
+    seeds,
+    out,
+    points=points,
+    epochs=epochs,
+    draws=draws,
+    radii=radii,
+    target_losses=target_losses,
+    standardised_target_losses=standardised_target_losses,
+    max_epochs=max_epochs,
 )
 settings = study.profile.toy_objectives
 paper.subsets.clear()  # only images are ever subsampled
@@ -80,7 +89,9 @@ paper.figure("toy_objectives", figure, caption)
 def fits(standardised: bool, **stop: float) -> list[RunSpec]:
     recipe = {"optimiser": "adam", "learning_rate": 1e-3, "batch_size": settings.points}
     return [
-        RunSpec(ToyData(name, settings.points, standardised), "mlp", 64, seed=seed, **recipe, **stop)
+        RunSpec(
+            ToyData(name, settings.points, standardised), "mlp", 64, seed=seed, **recipe, **stop
+        )
         for name in OBJECTIVES
         for seed in study.seeds(settings)
     ]
@@ -118,7 +129,9 @@ sigma = {
 def by_curvature(runs: pd.DataFrame) -> pd.DataFrame:
     runs = runs.assign(objective=runs.dataset.map(label), loss_gap=runs.test_loss - runs.loss)
     scale = runs.dataset.map(sigma).where(runs.standardised, 1)
-    when = runs.stop_at_loss.map("at loss {:g}".format).where(runs.stop_at_loss > 0, "at equal epochs")
+    when = runs.stop_at_loss.map("at loss {:g}".format).where(
+        runs.stop_at_loss > 0, "at equal epochs"
+    )
     runs = runs.assign(curvature=runs.objective.map(trace) / scale, measured=when)
     runs["targets"] = np.where(runs.standardised, "standardised", "raw")
     return runs.sort_values(["targets", "measured", "curvature"], kind="stable")
@@ -134,7 +147,8 @@ for arm, own in ends.groupby("targets"):
 
     columns = ["epochs_trained", "loss", "test_loss", "loss_gap", *MEASURES]
     caption = (
-        f"MLPs fitted to {settings.points:,} {arm} targets, in order of curvature. A constant meets "
+        f"MLPs fitted to {settings.points:,} {arm} targets, "
+        "in order of curvature. A constant meets "
         "a target loss that is above the targets' variance; such a fit is at no minimum."
     )
     paper.table(f"toy_fits_{arm}", summarise(own, ["measured", "objective"], columns), caption)
@@ -169,7 +183,9 @@ paper.findings(pd.concat([c1.assign(seeds=0), c2]))
 
 paper.save()
 paper.answer(
-    f"On raw targets at equal epochs, the rank correlation of sharpness with curvature is {in_words(c2[:1])}.",
+    "On raw targets at equal epochs, the rank correlation of "
+    f"sharpness with curvature is {in_words(c2[:1])}.",
     f"With the targets standardised and the loss equal, it is {in_words(c2[1:])}.",
-    f"Himmelblau's four minima have one value, and their curvatures differ by up to {in_words(c1)}.",
+    "Himmelblau's four minima have one value, and their "
+    f"curvatures differ by up to {in_words(c1)}.",
 )

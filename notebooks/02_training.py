@@ -32,12 +32,33 @@ rho = None  # SAM's radius, likewise
 # %%
 import pandas as pd
 
-from flatsharp.report import (RELIABILITY, SHARPNESS, against_controls, describe, effects_table, in_words, judge, plot_conditions, plot_curves, summarise)
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    against_controls,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    plot_conditions,
+    plot_curves,
+    summarise,
+)
 from flatsharp.sections import open_section
 
 study, paper = open_section(
-    "training", profile, seeds, out, dataset=dataset, model=model, conditions=conditions, epochs=epochs,
-    batch_size=batch_size, learning_rate=learning_rate, weight_decay=weight_decay, rho=rho,
+    "training",
+    profile,
+    seeds,
+    out,
+    dataset=dataset,
+    model=model,
+    conditions=conditions,
+    epochs=epochs,
+    batch_size=batch_size,
+    learning_rate=learning_rate,
+    weight_decay=weight_decay,
+    rho=rho,
 )
 
 # %%
@@ -104,5 +125,6 @@ paper.save()
 paper.answer(
     f"Relative flatness changes by {in_words(c3)}.",
     f"Test accuracy changes by {in_words(c4[c4.measure == 'test_accuracy'])}.",
-    f"In the sharpest condition, the training loss changes by {in_words(sharpest[sharpest.measure == 'loss'])}.",
+    "In the sharpest condition, the training loss changes by "
+    f"{in_words(sharpest[sharpest.measure == 'loss'])}.",
 )

@@ -27,11 +27,27 @@ from itertools import product
 
 import pandas as pd
 
-from flatsharp.report import (RELIABILITY, SHARPNESS, against_controls, describe, effects_table, in_words, judge, plot_scatter, summarise)
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    against_controls,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    plot_scatter,
+    summarise,
+)
 from flatsharp.sections import open_section
 
 study, paper = open_section(
-    "hyperparameter_grid", profile, seeds, out, models=models, batch_sizes=batch_sizes, learning_rates=learning_rates,
+    "hyperparameter_grid",
+    profile,
+    seeds,
+    out,
+    models=models,
+    batch_sizes=batch_sizes,
+    learning_rates=learning_rates,
 )
 settings = study.profile.hyperparameter_grid
 
@@ -80,7 +96,9 @@ sharper = effects[effects.measure == "relative_flatness"].dropna(subset="effect"
 
 paper.save()
 paper.answer(
-    f"The regularised runs are the sharper in {(sharper.effect > 1).sum()} of {len(sharper)} comparisons.",
-    f"Relative flatness changes by anything from {in_words(sharper.nsmallest(1, 'effect'), 'condition')}",
+    f"The regularised runs are the sharper in {(sharper.effect > 1).sum()} "
+    f"of {len(sharper)} comparisons.",
+    "Relative flatness changes by anything from "
+    f"{in_words(sharper.nsmallest(1, 'effect'), 'condition')}",
     f"to {in_words(sharper.nlargest(1, 'effect'), 'condition')}.",
 )

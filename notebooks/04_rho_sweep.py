@@ -22,7 +22,18 @@ out = None  # the folder for the results; None is paper/<profile>
 radii = None  # such as [0, 0.05, 0.5]
 
 # %%
-from flatsharp.report import (RELIABILITY, SHARPNESS, by_level, describe, effects_table, in_words, judge, plot_changes, published, summarise)
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    by_level,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    plot_changes,
+    published,
+    summarise,
+)
 from flatsharp.sections import open_section
 
 study, paper = open_section("rho_sweep", profile, seeds, out, radii=radii)
@@ -50,8 +61,8 @@ paper.table("rho_sweep", summarise(runs, "rho", columns), f"SAM's radius. {descr
 # ## Each radius against none
 #
 # Sharpness falls with the training loss, so we draw the loss beside it. If the two curves have one
-# shape, the radius may sharpen only by leaving more loss. [A later notebook](14_minima_sweeps.ipynb)
-# repeats the sweep at equal loss.
+# shape, the radius may sharpen only by leaving more loss. [A later
+# notebook](14_minima_sweeps.ipynb) repeats the sweep at equal loss.
 
 # %%
 SHOWN = ["relative_flatness", "loss", "test_accuracy"]
@@ -80,6 +91,7 @@ paper.answer(
     f"The minima are sharper than plain SGD's at {(c5.effect > 1).sum()} of the {len(c5)} radii.",
     f"Relative flatness changes by anything from {in_words(flattest, 'condition')}",
     f"to {in_words(sharpest, 'condition')}.",
-    f"At that sharpest radius, the training loss changes by {in_words(there[there.measure == 'loss'])},",
+    "At that sharpest radius, the training loss changes by "
+    f"{in_words(there[there.measure == 'loss'])},",
     f"and test accuracy by {in_words(there[there.measure == 'test_accuracy'])}.",
 )

@@ -24,10 +24,23 @@ noise_seed = None  # of the redrawing, which all runs share
 epochs = None
 
 # %%
-from flatsharp.report import (SHARPNESS, by_level, describe, effects_table, in_words, judge, long_form, plot_changes, published, summarise)
+from flatsharp.report import (
+    SHARPNESS,
+    by_level,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    long_form,
+    plot_changes,
+    published,
+    summarise,
+)
 from flatsharp.sections import open_section
 
-study, paper = open_section("random_labels", profile, seeds, out, shares=shares, noise_seed=noise_seed, epochs=epochs)
+study, paper = open_section(
+    "random_labels", profile, seeds, out, shares=shares, noise_seed=noise_seed, epochs=epochs
+)
 settings = study.profile.random_labels
 
 # %%
@@ -50,8 +63,14 @@ caption = "Training accuracy is on the labels trained on throughout."
 paper.table("random_labels", table, f"Random labels. {describe(runs)}. {caption}")
 
 true = both[both.labels == "true"]
-theirs = published("random_labels").rename(columns={"relative_flatness_summed": "relative_flatness"})
-series = {"Here, labels trained on": runs, "Published, true labels": theirs, "Here, true labels": true}
+theirs = published("random_labels").rename(
+    columns={"relative_flatness_summed": "relative_flatness"}
+)
+series = {
+    "Here, labels trained on": runs,
+    "Published, true labels": theirs,
+    "Here, true labels": true,
+}
 caption = (
     "Dots are runs, each against its seed's run on clean labels; lines join the effects. Relative "
     f"flatness does not use the labels, so our two lines coincide. {describe(runs)}."
@@ -73,7 +92,8 @@ most = effects[effects.condition.isin(c6.condition[-1:])]
 
 paper.save()
 paper.answer(
-    f"With {max(settings.shares):.0%} of the labels redrawn, relative flatness changes by {in_words(c6[-1:])},",
+    f"With {max(settings.shares):.0%} of the labels redrawn, "
+    f"relative flatness changes by {in_words(c6[-1:])},",
     f"and the training loss by {in_words(most[most.measure == 'loss'])}.",
     f"The Fisher-Rao norm changes by {in_words(most[most.measure == 'fisher_rao'])} on the labels",
     f"trained on, and by {in_words(on_true_labels[-1:])} on the true ones.",

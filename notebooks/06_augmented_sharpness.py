@@ -14,7 +14,8 @@
 # It minimises the loss on augmented images, so the *standard* training set is not quite its
 # objective. *Frozen* is one draw of the augmentation, kept for the whole measurement. *Redrawn* is
 # the released code's way, a new draw at every pass. There SAM sharpness subtracts losses on
-# different images, so it is shown and decides nothing. [Methods](00_methods.ipynb) defines the terms.
+# different images, so it is shown and decides nothing. [Methods](00_methods.ipynb) defines the
+# terms.
 
 # %% tags=["parameters"]
 profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
@@ -24,7 +25,17 @@ out = None  # the folder for the results; None is paper/<profile>
 # %%
 import pandas as pd
 
-from flatsharp.report import SHARPNESS, describe, in_words, judge, label, long_form, paired, plot_against, summarise
+from flatsharp.report import (
+    SHARPNESS,
+    describe,
+    in_words,
+    judge,
+    label,
+    long_form,
+    paired,
+    plot_against,
+    summarise,
+)
 from flatsharp.sections import open_section
 
 study, paper = open_section("augmented_sharpness", profile, seeds, out)
@@ -52,7 +63,9 @@ runs = pd.concat(
 )
 for model, own in runs.groupby("model", sort=False):
     caption = f"Sharpness by the data that it is measured on. {describe(own)}."
-    paper.table(f"augmented_{model}", summarise(own, ["condition", "measured_on"], MEASURES), caption)
+    paper.table(
+        f"augmented_{model}", summarise(own, ["condition", "measured_on"], MEASURES), caption
+    )
     if model == main[1]:
         figure = plot_against(own, "measured_on", SHARPNESS, "condition")
         paper.figure("augmented_sharpness", figure, f"{caption} Dots are runs; lines join medians.")

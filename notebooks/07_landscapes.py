@@ -13,7 +13,8 @@
 #
 # Each picture is the training loss on a plane through one minimum, along two random directions in
 # which each filter moves in proportion to its size (Li et al., 2018). The plane shows the loss far
-# from the minimum, and the measures take it very close. [Methods](00_methods.ipynb) defines the terms.
+# from the minimum, and the measures take it very close. [Methods](00_methods.ipynb) defines the
+# terms.
 
 # %% tags=["parameters"]
 profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
@@ -85,14 +86,18 @@ def draw(group: pd.DataFrame, surfaces: bool) -> Figure:
             axes.set(aspect="equal", xticks=[-extent, 0, extent], yticks=[-extent, 0, extent])
         values = ", ".join(f"{short} {getattr(run, m):.2g}" for m, short in SHORT.items())
         axes.set_title(f"{run.title}\n{values}".replace("nan", "–"), fontsize=6)
-    figure.colorbar(ScalarMappable(scale, "viridis"), ax=all_axes, shrink=0.6, label="Log loss, base 10")
+    figure.colorbar(
+        ScalarMappable(scale, "viridis"), ax=all_axes, shrink=0.6, label="Log loss, base 10"
+    )
     return figure
 
 
 key = "FR is the Fisher-Rao norm, SAM is SAM sharpness, and RF is relative flatness."
 key += f" The loss is of at most {n:,} training examples." if (n := landscape.view.examples) else ""
 for pair, group in views.groupby(["dataset", "model"], sort=False):
-    caption = f"{len(line)} × {len(line)} points, seed {group.seed.iloc[0]}. {describe(group)}. {key}"
+    caption = (
+        f"{len(line)} × {len(line)} points, seed {group.seed.iloc[0]}. {describe(group)}. {key}"
+    )
     for kind in ("contours", "surfaces"):
         figure = draw(group, surfaces=kind == "surfaces")
         paper.figure("_".join([kind, *pair]), figure, f"Loss {kind} on {caption}")
@@ -111,7 +116,8 @@ flattest, sharpest = ranked.iloc[0], ranked.iloc[-1]
 
 paper.save()
 paper.answer(
-    f"By relative flatness the sharpest minimum is that of {sharpest.title}, with a breadth of {sharpest.breadth:.0%},",
+    f"By relative flatness the sharpest minimum is that of {sharpest.title}, "
+    f"with a breadth of {sharpest.breadth:.0%},",
     f"and the flattest that of {flattest.title}, with {flattest.breadth:.0%}.",
     "These are pictures of one seed, so they have no intervals and decide no claim.",
 )

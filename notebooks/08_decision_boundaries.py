@@ -27,11 +27,22 @@ import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
-from flatsharp.report import SHARPNESS, describe, in_words, judge, paired, panels, plot_against, summarise
+from flatsharp.report import (
+    SHARPNESS,
+    describe,
+    in_words,
+    judge,
+    paired,
+    panels,
+    plot_against,
+    summarise,
+)
 from flatsharp.sections import open_section
 from flatsharp.training import Circles, RunSpec
 
-study, paper = open_section("decision_boundaries", profile, seeds, out, factors=factors, epochs=epochs)
+study, paper = open_section(
+    "decision_boundaries", profile, seeds, out, factors=factors, epochs=epochs
+)
 settings = study.profile.decision_boundaries
 paper.subsets.clear()  # only images are ever subsampled
 

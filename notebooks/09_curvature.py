@@ -25,14 +25,30 @@ rescale = None  # the factor of the rescaling at the end
 # %%
 import pandas as pd
 
-from flatsharp.report import (SHARPNESS, against_controls, describe, effects_table, in_words, judge, plot_against, plot_conditions, sam_alone, summarise)
+from flatsharp.report import (
+    SHARPNESS,
+    against_controls,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    plot_against,
+    plot_conditions,
+    sam_alone,
+    summarise,
+)
 from flatsharp.sections import open_section
 
 study, paper = open_section("curvature", profile, seeds, out, rescale=rescale)
 settings = study.profile.curvature
 
 # %%
-CURVATURE = ["hessian_top_eigenvalue", "hessian_trace", "adaptive_sharpness", "adaptive_sharpness_worst"]
+CURVATURE = [
+    "hessian_top_eigenvalue",
+    "hessian_trace",
+    "adaptive_sharpness",
+    "adaptive_sharpness_worst",
+]
 NORMS = ["fisher_rao_exact", "sam_sharpness_linear", "gradient_norm", "weight_norm"]
 MEASURES = ["loss", *SHARPNESS, *CURVATURE, *NORMS]
 
@@ -56,7 +72,9 @@ paper.runs(runs, sweep, rescaled)
 # %%
 caption = f"The Hessian and adaptive measures of every run; bars are medians. {describe(runs)}."
 paper.figure("curvature", plot_conditions(runs, CURVATURE, columns=4), caption)
-caption = f"Curvature, and the norms that could drive it, beside the paper's measures. {describe(runs)}."
+caption = (
+    f"Curvature, and the norms that could drive it, beside the paper's measures. {describe(runs)}."
+)
 paper.table("curvature", summarise(runs, "condition", MEASURES), caption)
 
 # %% [markdown]
@@ -102,5 +120,6 @@ paper.findings(c13)
 paper.save()
 paper.answer(
     f"The Hessian's trace changes by {in_words(c13)}.",
-    f"Against the same condition without SAM, it changes by {in_words(effects[effects.measure == 'hessian_trace'])}.",
+    "Against the same condition without SAM, it changes by "
+    f"{in_words(effects[effects.measure == 'hessian_trace'])}.",
 )

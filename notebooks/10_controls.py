@@ -29,10 +29,26 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatsharp.report import (RELIABILITY, SHARPNESS, against_controls, describe, draw_effects, effects_table, in_words, judge, legend, long_form, panels, sam_alone, summarise)
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    against_controls,
+    describe,
+    draw_effects,
+    effects_table,
+    in_words,
+    judge,
+    legend,
+    long_form,
+    panels,
+    sam_alone,
+    summarise,
+)
 from flatsharp.sections import open_section
 
-study, paper = open_section("controls", profile, seeds, out, common_loss=common_loss, pgd_radii=pgd_radii)
+study, paper = open_section(
+    "controls", profile, seeds, out, common_loss=common_loss, pgd_radii=pgd_radii
+)
 settings = study.profile.controls
 
 # %% [markdown]
@@ -71,13 +87,22 @@ scaled.loc[scaled.logit_scale.isna(), "outcome"] = "missed_target"
 stopped.loc[stopped.outcome != "finished", SHARPNESS] = np.nan
 note = "The column Runs counts those that could reach it."
 table = summarise(stopped, "condition", ["epochs_trained", "loss", "test_accuracy", *SHARPNESS])
-paper.table("equal_loss_stopped", table, f"Runs stopped at a loss of {common:g}. {note} {describe(stopped)}.")
+paper.table(
+    "equal_loss_stopped",
+    table,
+    f"Runs stopped at a loss of {common:g}. {note} {describe(stopped)}.",
+)
 table = summarise(scaled, "condition", ["logit_scale", *SHARPNESS])
-paper.table("equal_loss_scaled", table, f"Logits scaled to a loss of {common:g}. {note} {describe(runs)}.")
+paper.table(
+    "equal_loss_scaled", table, f"Logits scaled to a loss of {common:g}. {note} {describe(runs)}."
+)
 
 early = against_controls(stopped, "relative_flatness")
 c11 = judge("C11", [replace(e, note=e.note or "these runs are at no minimum") for e in early])
-series = {"As trained": judge("", against_controls(runs, "relative_flatness")), "Stopped early": c11}
+series = {
+    "As trained": judge("", against_controls(runs, "relative_flatness")),
+    "Stopped early": c11,
+}
 series["Logits scaled"] = judge("", against_controls(scaled, "relative_flatness"))
 figure, (axes,) = panels(1, height=2.2)
 draw_effects(axes, series)
@@ -93,7 +118,9 @@ paper.figure("levelled", figure, f"{caption} Effects in the grey band are too sm
 # %%
 both = pd.concat([doubled, with_sam]).sort_values(["weight_decay", "augment", "rho"], kind="stable")
 table = summarise(both, ["condition", "epochs"], ["loss", *RELIABILITY, *SHARPNESS])
-paper.table("equal_compute", table, f"SAM and the row above it, at equal compute. {describe(both)}.")
+paper.table(
+    "equal_compute", table, f"SAM and the row above it, at equal compute. {describe(both)}."
+)
 c12 = judge("C12", sam_alone(with_sam, doubled, "test_accuracy"))
 
 # %% [markdown]

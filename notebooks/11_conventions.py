@@ -23,7 +23,19 @@ out = None  # the folder for the results; None is paper/<profile>
 # %%
 import pandas as pd
 
-from flatsharp.report import SHARPNESS, describe, draw_effects, effects_table, in_words, judge, label, legend, long_form, paired, panels
+from flatsharp.report import (
+    SHARPNESS,
+    describe,
+    draw_effects,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    long_form,
+    paired,
+    panels,
+)
 from flatsharp.sections import open_section
 from flatsharp.training import RunSpec
 
@@ -40,8 +52,12 @@ def seeded(**changes: object) -> list[RunSpec]:
 
 
 on_true = [study.probe(m).variant("true_labels", labels="true") for m in MEASURES]
-drawn = [study.probe(m).variant(way, augmentation=way) for way in ("frozen", "redrawn") for m in MEASURES]
-noisy = seeded(label_noise=share, label_noise_seed=noise.noise_seed, epochs=noise.epochs or base.epochs)
+drawn = [
+    study.probe(m).variant(way, augmentation=way) for way in ("frozen", "redrawn") for m in MEASURES
+]
+noisy = seeded(
+    label_noise=share, label_noise_seed=noise.noise_seed, epochs=noise.epochs or base.epochs
+)
 frames = study.gather(
     (seeded(), probes),
     (noisy, probes + on_true),
@@ -88,11 +104,18 @@ paper.figure("conventions", figure, f"{caption} Effects in the grey band are too
 # %%
 sharpness = effects[effects.measure.isin(SHARPNESS)]
 of_training = sharpness.condition.isin([*comparisons][3:])
-largest = sharpness[~of_training].sort_values("effect").dropna(subset="effect").groupby("condition").tail(1)
+largest = (
+    sharpness[~of_training]
+    .sort_values("effect")
+    .dropna(subset="effect")
+    .groupby("condition")
+    .tail(1)
+)
 
 paper.save()
 paper.answer(
-    f"In the measure that each moves most, the conventions of measuring change sharpness by {in_words(largest)}.",
+    "In the measure that each moves most, the conventions of "
+    f"measuring change sharpness by {in_words(largest)}.",
     "Those of training change relative flatness by",
     f"{in_words(sharpness[of_training & (sharpness.measure == 'relative_flatness')])}.",
 )

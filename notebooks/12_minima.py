@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Minima at equal loss
 #
-# **When the training losses are equal, are regularised minima still sharper (C17), and better (C18)?**
+# **At equal training loss, are regularised minima still sharper (C17), and better (C18)?**
 #
 # Every measure of sharpness falls with the loss, and regularised runs keep more of it. So here each
 # network trains down the ladder of [methods](00_methods.ipynb), and is compared at its minimum.
@@ -33,10 +33,29 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import (RELIABILITY, Effect, against_controls, describe, draw_effects, effects_table, in_words, judge, label, legend, measure_axis, paired, panels, plot_curves, sam_alone, style, summarise)
+from flatsharp.report import (
+    RELIABILITY,
+    Effect,
+    against_controls,
+    describe,
+    draw_effects,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    measure_axis,
+    paired,
+    panels,
+    plot_curves,
+    sam_alone,
+    style,
+    summarise,
+)
 from flatsharp.sections import Ladder, open_section
 
-shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
+shared = {"rungs": rungs, "fitted": fitted, "loss_checks": loss_checks}
+shared |= {"datasets": datasets, "measures": measures}
 study, paper = open_section("minima", profile, seeds, out, long_epochs=long_epochs, **shared)
 ladder = Ladder(study, study.profile.minima)
 study = ladder.study  # on this section's own tasks
@@ -46,7 +65,8 @@ paper.subsets = {name: m.examples for name, m in study.profile.measures.items() 
 # ## The runs
 #
 # The six conditions on every task. Augmentation needs many more epochs to get down the ladder, so
-# the first task also has a *long* baseline, trained for about as many and then scaled to the last rung.
+# the first task also has a *long* baseline, trained for about as many and then scaled to the last
+# rung.
 
 # %%
 arms = {
@@ -60,7 +80,7 @@ paper.runs(ladder.as_trained(runs))
 # %%
 minima = ladder.minima(runs)
 by_task = minima[minima.arm == "conditions"].groupby(["dataset", "model"], sort=False)
-tasks = {pair: own for pair, own in by_task}
+tasks = dict(iter(by_task))
 six, long = tasks[study.profile.main], minima[minima.arm == "long"]
 
 scales = runs.logit_scale[runs.reached & (runs.arm != "long")]
@@ -110,7 +130,9 @@ GOOD += [f"adversarial_accuracy_margin_{radius}" for radius in (1, 2, 8)]
 for pair, own in tasks.items():
     for name, columns in {"sharpness": SHARP, "reliability": GOOD}.items():
         caption = f"{label(name)} at the minimum. {describe(own)}."
-        paper.table("_".join(["minima", name, *pair]), summarise(own, "condition", columns), caption)
+        paper.table(
+            "_".join(["minima", name, *pair]), summarise(own, "condition", columns), caption
+        )
 
 effects = {pair: judge("", against_controls(own, *SHARP, *GOOD)) for pair, own in tasks.items()}
 table = effects_table(pd.concat(effects.values()), ["dataset", "measure"], "condition")
@@ -122,38 +144,48 @@ for axes, measure in zip(all_axes, shown, strict=True):
     draw_effects(axes, {label(p[0]): rows[rows.measure == measure] for p, rows in effects.items()})
 legend(figure)
 caption = "Each condition against its control at the minimum, with 95% intervals."
-paper.figure("minima_effects", figure, f"{caption} Effects in the grey band are too small to matter.")
+paper.figure(
+    "minima_effects", figure, f"{caption} Effects in the grey band are too small to matter."
+)
 
 # %% [markdown]
 # ## Does augmentation's effect depend on the control?
 #
 # It may only be training time, so we compare with the long baseline. And an augmented run minimises
 # the loss on augmented images, so we also measure it on one frozen draw of them. Its loss is higher
-# there, so the last comparison reads the baseline's ladder at that loss, interpolated in logarithms.
+# there, so the last comparison reads the baseline's ladder at that loss, interpolated in
+# logarithms.
 
 # %%
 baseline, augment = (six[six.condition == name] for name in ("baseline", "augment"))
 COMPARED = ["relative_flatness", "hessian_trace", "adaptive_sharpness"]
 rivals = [paired(long, baseline, m, "long against baseline") for m in [*COMPARED, "test_accuracy"]]
 if len(augment):
-    rivals += [paired(augment, long, m, "augment against long") for m in [*COMPARED, "test_accuracy"]]
+    rivals += [
+        paired(augment, long, m, "augment against long") for m in [*COMPARED, "test_accuracy"]
+    ]
     frozen = augment.assign(**{m: augment[f"{m}_frozen"] for m in COMPARED})
     rivals += [paired(frozen, baseline, m, "on augmented data") for m in COMPARED]
 
     steps = rungs_reached.merge(baseline[["dataset", "model", "condition", "seed"]])
     ratios = []
     for run in augment[augment.minimum].itertuples():
-        own = np.log(steps[steps.seed == run.seed].sort_values("loss")[["loss", "relative_flatness"]])
+        own = np.log(
+            steps[steps.seed == run.seed].sort_values("loss")[["loss", "relative_flatness"]]
+        )
         if len(own) and own.loss.min() <= np.log(run.loss_frozen) <= own.loss.max():
             there = np.interp(np.log(run.loss_frozen), own.loss, own.relative_flatness)
             ratios.append(np.log(run.relative_flatness_frozen) - there)
-    rivals.append(Effect(*study.profile.main, "at equal augmented loss", "relative_flatness", "ratio", ratios))
+    rivals.append(
+        Effect(*study.profile.main, "at equal augmented loss", "relative_flatness", "ratio", ratios)
+    )
 
     columns = [f"{m}_frozen" for m in ["loss", *COMPARED]]
     table = summarise(minima[minima.augment], ["dataset", "condition"], columns)
     paper.table("minima_frozen", table, "The augmented minima, on one draw of their augmentation.")
 caption = (
-    f"Augmentation against other controls. Long is the baseline after {ladder.settings.long_epochs} "
+    "Augmentation against other controls. Long is the "
+    f"baseline after {ladder.settings.long_epochs} "
     f"epochs, scaled to the last rung. {describe(six)}."
 )
 paper.table("minima_controls", effects_table(judge("", rivals)), caption)
@@ -167,7 +199,12 @@ paper.table("minima_controls", effects_table(judge("", rivals)), caption)
 # %%
 nearby = [e for own in tasks.values() for e in sam_alone(own, own, "adaptive_sharpness_worst")]
 findings = {"C14": judge("C14", nearby, expected=-1, planned=True)}
-PRIMARY = ["adversarial_accuracy_margin_2", "boundary_crossings", "relative_flatness", "test_accuracy"]
+PRIMARY = [
+    "adversarial_accuracy_margin_2",
+    "boundary_crossings",
+    "relative_flatness",
+    "test_accuracy",
+]
 for claim, measure in zip(["C15", "C16", "C17", "C18"], PRIMARY, strict=True):
     cells = [effect for own in tasks.values() for effect in against_controls(own, measure)]
     findings[claim] = judge(claim, cells, planned=True)

@@ -31,10 +31,24 @@ from dataclasses import replace
 
 import pandas as pd
 
-from flatsharp.report import (Effect, against_controls, describe, effects_table, in_words, judge, label, legend, measure_axis, panels, style, summarise)
+from flatsharp.report import (
+    Effect,
+    against_controls,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    measure_axis,
+    panels,
+    style,
+    summarise,
+)
 from flatsharp.sections import Ladder, open_section
 
-shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
+shared = {"rungs": rungs, "fitted": fitted, "loss_checks": loss_checks}
+shared |= {"datasets": datasets, "measures": measures}
 study, paper = open_section("minima_push", profile, seeds, out, push=push, **shared)
 ladder = Ladder(study, study.profile.minima)
 study = ladder.study  # on this section's own tasks
@@ -62,7 +76,9 @@ paper.table("minima_pushed", table, f"The pushes and their controls. {describe(m
 
 cells = [e for e in against_controls(minima, *MEASURES) if e.condition in ladder.settings.push]
 effects = judge("", cells)
-paper.table("minima_push", effects_table(effects, "measure", "condition"), "Each push against its control.")
+paper.table(
+    "minima_push", effects_table(effects, "measure", "condition"), "Each push against its control."
+)
 
 figure, all_axes = panels(2, height=2.2, sharex=True, sharey=True)
 for axes, measure in zip(all_axes, FLATNESS, strict=True):
@@ -86,7 +102,9 @@ paper.figure("minima_push", figure, f"{caption} {describe(minima)}.")
 
 # %%
 accuracy = minima.pivot(index="seed", columns="condition", values="test_accuracy")
-gains = pd.DataFrame({s.condition: accuracy[s.condition] - accuracy[s.control] for s in pushes}).dropna()
+gains = pd.DataFrame(
+    {s.condition: accuracy[s.condition] - accuracy[s.control] for s in pushes}
+).dropna()
 together = {"mean": gains.mean(axis=1), "first less last": gains.iloc[:, 0] - gains.iloc[:, -1]}
 pooled = judge(
     "",

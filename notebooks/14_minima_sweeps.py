@@ -29,11 +29,22 @@ shares = None  # of random labels, such as [0.4, 1]
 # %%
 import pandas as pd
 
-from flatsharp.report import by_level, describe, effects_table, in_words, judge, plot_changes, summarise
+from flatsharp.report import (
+    by_level,
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    plot_changes,
+    summarise,
+)
 from flatsharp.sections import Ladder, open_section
 
-shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
-study, paper = open_section("minima_sweeps", profile, seeds, out, radii=radii, shares=shares, **shared)
+shared = {"rungs": rungs, "fitted": fitted, "loss_checks": loss_checks}
+shared |= {"datasets": datasets, "measures": measures}
+study, paper = open_section(
+    "minima_sweeps", profile, seeds, out, radii=radii, shares=shares, **shared
+)
 ladder = Ladder(study, study.profile.minima)
 study = ladder.study  # on this section's own tasks
 
@@ -53,13 +64,16 @@ minima = ladder.minima(runs).drop_duplicates("run_id")
 radius, noise = minima[minima.label_noise == 0].sort_values("rho"), minima[minima.rho == 0]
 SHOWN = ["relative_flatness", "relative_flatness_centred", "test_accuracy"]
 columns = ["epochs_trained", "fisher_rao", "gradient_norm", *SHOWN]
-key = f"Dots are minima, each against its seed's baseline; lines join the effects. {describe(minima)}."
+key = "Dots are minima, each against its seed's baseline; lines join the effects."
+key += f" {describe(minima)}."
 
 paper.figure("minima_radius", plot_changes({"": radius}, "rho", SHOWN), f"SAM's radius. {key}")
 paper.table("minima_radius", summarise(radius, "rho", columns), "SAM's radius, at the minimum.")
 
 # %%
-paper.figure("minima_noise", plot_changes({"": noise}, "label_noise", SHOWN), f"Random labels. {key}")
+paper.figure(
+    "minima_noise", plot_changes({"": noise}, "label_noise", SHOWN), f"Random labels. {key}"
+)
 on_true = [column for column in ("loss_true_labels", "fisher_rao_true_labels") if column in noise]
 caption = "Random labels at the minimum, and on the true labels, where the network is at none."
 paper.table("minima_noise", summarise(noise, "label_noise", columns + on_true), caption)
@@ -79,6 +93,7 @@ paper.save()
 paper.answer(
     f"At the largest radius, relative flatness changes by {in_words(c21[-1:])},",
     f"and test accuracy by {in_words(accuracy[accuracy.condition.isin(c21.condition[-1:])])}.",
-    f"With {max(ladder.settings.shares):.0%} of the labels redrawn, relative flatness changes by {in_words(c22[-1:])},",
+    f"With {max(ladder.settings.shares):.0%} of the labels redrawn, "
+    f"relative flatness changes by {in_words(c22[-1:])},",
     f"and test accuracy by {in_words(accuracy[accuracy.condition.isin(c22.condition[-1:])])}.",
 )

@@ -34,11 +34,22 @@ from itertools import combinations, product
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import Effect, describe, in_words, judge, label, legend, measure_axis, panels, summarise
+from flatsharp.report import (
+    Effect,
+    describe,
+    in_words,
+    judge,
+    label,
+    legend,
+    measure_axis,
+    panels,
+    summarise,
+)
 from flatsharp.sections import Ladder, open_section
 
-shared = dict(rungs=rungs, fitted=fitted, loss_checks=loss_checks, datasets=datasets, measures=measures)
-own = dict(learning_rates=learning_rates, batch_sizes=batch_sizes, widths=widths)
+shared = {"rungs": rungs, "fitted": fitted, "loss_checks": loss_checks}
+shared |= {"datasets": datasets, "measures": measures}
+own = {"learning_rates": learning_rates, "batch_sizes": batch_sizes, "widths": widths}
 study, paper = open_section("minima_grid", profile, seeds, out, **own, **shared)
 ladder = Ladder(study, study.profile.minima)
 study, settings = ladder.study, ladder.settings  # on this section's own tasks
@@ -63,7 +74,14 @@ paper.table("minima_grid", summarise(minima, GRID, columns), caption)
 figure, all_axes = panels(len(MEASURES), sharey=True)
 for axes, measure in zip(all_axes, MEASURES, strict=True):
     for (rate, group), marker in zip(minima.groupby("learning_rate"), "os^Dv" * 20, strict=False):
-        axes.plot(group[measure], group.generalisation_gap, marker, alpha=0.6, mew=0, label=f"Rate {rate:g}")
+        axes.plot(
+            group[measure],
+            group.generalisation_gap,
+            marker,
+            alpha=0.6,
+            mew=0,
+            label=f"Rate {rate:g}",
+        )
     measure_axis(axes, "x", measure, minima[measure])
 all_axes[0].set_ylabel(label("generalisation_gap"))
 legend(figure)

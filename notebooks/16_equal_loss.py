@@ -25,7 +25,19 @@ conditions = None  # such as ["sam", "mixup"]
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import (describe, effects_table, in_words, judge, label, legend, measure_axis, paired, panels, style, summarise)
+from flatsharp.report import (
+    describe,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    measure_axis,
+    paired,
+    panels,
+    style,
+    summarise,
+)
 from flatsharp.sections import Ladder, open_section
 
 study, paper = open_section("equal_loss", profile, seeds, out, conditions=conditions)
@@ -48,7 +60,8 @@ paper.runs(ladder.as_trained(runs))
 # %% [markdown]
 # ## Down the ladder
 #
-# A run counts at a rung if it reaches that loss; at the last rung it must also fit its training set.
+# A run counts at a rung if it reaches that loss; at the last rung it must also fit its training
+# set.
 
 # %%
 CLOSED = ["fisher_rao", "relative_flatness", "relative_flatness_centred"]
@@ -75,7 +88,8 @@ paper.table("equal_loss", table, "Each condition at each rung, with the runs tha
 # ## The answer
 #
 # Each pair is compared at the lowest rung that both reach in all but a tenth of the seeds. Label
-# smoothing, for one, keeps the loss above the last. The Hessian's trace is taken at the last rung alone.
+# smoothing, for one, keeps the loss above the last. The Hessian's trace is taken at the last rung
+# alone.
 
 # %%
 counts = runs.pivot(index=["rung", "seed"], columns="condition", values="counts")
@@ -87,9 +101,14 @@ for spec in treated:
         notes.append(f"{label(spec.condition)} and its control reach no rung in enough seeds.")
         continue
     if not (last := rung == ladder.rungs[-1]):
-        notes.append(f"{label(spec.condition)} is compared at a loss of {rung:g}, the lowest that it and its control reach.")
-    a, b = (runs[(runs.condition == n) & (runs.rung == rung)] for n in (spec.condition, spec.control))
-    cells = [paired(a, b, measure) for measure in (SHOWN + ["hessian_trace"] if last else SHOWN)]
+        notes.append(
+            f"{label(spec.condition)} is compared at a loss of {rung:g}, "
+            "the lowest that it and its control reach."
+        )
+    a, b = (
+        runs[(runs.condition == n) & (runs.rung == rung)] for n in (spec.condition, spec.control)
+    )
+    cells = [paired(a, b, measure) for measure in ([*SHOWN, "hessian_trace"] if last else SHOWN)]
     # Each is a question of its own, so `low` and `high` are the plain interval.
     compared += [judge("", [cell]).assign(control=spec.control, rung=rung) for cell in cells]
 effects = pd.concat(compared or [judge("", []).assign(control=None, rung=None)])
@@ -98,7 +117,9 @@ paper.table("equal_loss_effects", effects_table(effects, ["condition", "control"
 
 paper.save()
 paper.answer(
-    f"At equal loss, relative flatness changes by {in_words(effects[effects.measure == 'relative_flatness'], 'condition')}.",
-    f"Test accuracy changes by {in_words(effects[effects.measure == 'test_accuracy'], 'condition')}.",
+    "At equal loss, relative flatness changes by "
+    f"{in_words(effects[effects.measure == 'relative_flatness'], 'condition')}.",
+    "Test accuracy changes by "
+    f"{in_words(effects[effects.measure == 'test_accuracy'], 'condition')}.",
     *notes,
 )

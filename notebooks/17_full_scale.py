@@ -35,7 +35,16 @@ import pandas as pd
 from flatsharp.report import describe, legend, measure_axis, panels, published, style
 from flatsharp.sections import LeftOut, open_section
 
-study, paper = open_section("full_scale", profile, seeds, out, conditions=conditions, rungs=rungs, datasets=datasets, train=train)
+study, paper = open_section(
+    "full_scale",
+    profile,
+    seeds,
+    out,
+    conditions=conditions,
+    rungs=rungs,
+    datasets=datasets,
+    train=train,
+)
 settings = study.profile.full_scale
 if not settings.datasets:
     raise LeftOut("the profile has no `full_scale.datasets`")
@@ -44,7 +53,10 @@ paper.subsets.clear()
 
 # %%
 SCALED = ["logit_scale", "loss", "uncertainty", "fisher_rao", "relative_flatness", "ece"]
-scaled = [*map(study.probe, SCALED), study.probe("relative_flatness", "relative_flatness_centred", centred=True)]
+scaled = [
+    *map(study.probe, SCALED),
+    study.probe("relative_flatness", "relative_flatness_centred", centred=True),
+]
 asked = [
     (
         study.spec(name).replace(seed=seed, stop_at_loss=rung, loss_checks=1),
@@ -54,7 +66,9 @@ asked = [
     for seed in study.seeds(settings)
     for rung in sorted(settings.rungs, reverse=True)
 ]
-asked = [(spec, probes) for spec, probes in asked if settings.train or study.is_shipped(spec, probes)]
+asked = [
+    (spec, probes) for spec, probes in asked if settings.train or study.is_shipped(spec, probes)
+]
 if not asked:
     raise LeftOut("this profile never trains it, and no shipped record serves these runs")
 runs = pd.concat(study.gather(*(([spec], probes) for spec, probes in asked)), ignore_index=True)
@@ -64,9 +78,25 @@ runs = runs.assign(rung=runs.stop_at_loss)
 runs = runs[(runs.outcome == "finished") & runs.loss.notna()]
 if runs.empty:
     raise LeftOut("no run reached a rung")
-columns = ["condition", "seed", "rung", "width", "train_examples", "precision", "epochs_trained", *SCALED]
-columns += ["relative_flatness_centred", "relative_flatness_summed", "train_accuracy", "test_accuracy"]
-caption = f"Each run at each rung that it reached, with its logits scaled to that loss. {describe(runs)}."
+columns = [
+    "condition",
+    "seed",
+    "rung",
+    "width",
+    "train_examples",
+    "precision",
+    "epochs_trained",
+    *SCALED,
+]
+columns += [
+    "relative_flatness_centred",
+    "relative_flatness_summed",
+    "train_accuracy",
+    "test_accuracy",
+]
+caption = (
+    f"Each run at each rung that it reached, with its logits scaled to that loss. {describe(runs)}."
+)
 paper.table("full_scale", runs[columns], caption, digits=4)
 
 # %% [markdown]
@@ -80,10 +110,16 @@ theirs = pd.concat([published("training").query("dataset == 'cifar10'"), sweep])
 figure, (axes,) = panels(1, height=2.8)
 for (name, _), own in runs.groupby(["condition", "seed"], sort=False):
     look = style(name)
-    axes.plot(own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, here"})
+    axes.plot(
+        own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, here"}
+    )
 for name, own in theirs.groupby("condition", sort=False):
     look = style(name) | {"linestyle": "", "markerfacecolor": "none", "markersize": 7}
-    axes.plot(own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, published"})
+    axes.plot(
+        own.fisher_rao,
+        own.relative_flatness_summed,
+        **look | {"label": f"{look['label']}, published"},
+    )
 for which, measure in {"x": "fisher_rao", "y": "relative_flatness_summed"}.items():
     measure_axis(axes, which, measure, pd.concat([runs[measure], theirs[measure]]))
 legend(figure)
@@ -104,7 +140,7 @@ paper.figure("full_scale", figure, caption)
 # | F1 | the baseline's test accuracy is within 2 points of the published one |
 # | F2 | SAM gains at least half of the published gain, which is at 100 epochs |
 # | F3 | SAM's relative flatness is within 1.25 times the baseline's |
-# | F4 | at the Fisher-Rao norm published for Augment + SAM, the baseline is at least half as sharp as that network |
+# | F4 | at the Fisher-Rao norm published for Augment + SAM, the baseline is at least half as sharp |
 
 # %%
 table3 = published("training").query("dataset == 'cifar10'").set_index("condition")
@@ -117,7 +153,9 @@ gain = 100 * (sam.test_accuracy - baseline.test_accuracy).get(both, np.nan)
 claimed = 100 * (table3.test_accuracy["sam"] - table3.test_accuracy["baseline"])
 ratio = (sam.relative_flatness / baseline.relative_flatness).get(both, np.nan)
 there, share = table3.loc["augment_sam"], np.nan
-if len(steps := np.log(baseline[["fisher_rao", "relative_flatness_summed"]].sort_values("fisher_rao"))):
+if len(
+    steps := np.log(baseline[["fisher_rao", "relative_flatness_summed"]].sort_values("fisher_rao"))
+):
     at = np.interp(np.log(there.fisher_rao), *steps.to_numpy().T, left=np.nan, right=np.nan)
     share = np.exp(at) / there.relative_flatness_summed
 

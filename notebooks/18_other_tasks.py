@@ -25,7 +25,19 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import (RELIABILITY, SHARPNESS, Effect, against_controls, draw_effects, effects_table, in_words, judge, label, legend, panels)
+from flatsharp.report import (
+    RELIABILITY,
+    SHARPNESS,
+    Effect,
+    against_controls,
+    draw_effects,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    panels,
+)
 from flatsharp.sections import LeftOut, open_section
 
 study, paper = open_section("other_tasks", profile, seeds, out)
@@ -39,7 +51,9 @@ if runs.empty:
 SETTING = ["dataset", "model", "batch_size", "learning_rate"]
 main = (*study.profile.main, study.baseline().batch_size, study.baseline().learning_rate)
 cells = []
-for setting, own in runs.drop_duplicates([*SETTING, "condition", "seed"]).groupby(SETTING, sort=False):
+for setting, own in runs.drop_duplicates([*SETTING, "condition", "seed"]).groupby(
+    SETTING, sort=False
+):
     if setting != main:
         where = f"batch {setting[2]:g}, rate {setting[3]:g}"
         found = against_controls(own, "relative_flatness", *RELIABILITY)
@@ -49,7 +63,9 @@ if not cells:
 c8 = judge("C8", cells, RELIABILITY | {"relative_flatness": 1})
 
 effects = c8.assign(**c8.condition.str.extract(r"(?P<condition>.*), (?P<setting>batch .*)"))
-effects["task"] = effects.model.map(label) + ", " + effects.dataset.map(label) + ", " + effects.setting
+effects["task"] = (
+    effects.model.map(label) + ", " + effects.dataset.map(label) + ", " + effects.setting
+)
 SHOWN = ["relative_flatness", "test_accuracy"]
 figure, all_axes = panels(2, height=0.8 + 0.3 * effects.task.nunique(), sharey=True)
 for axes, measure in zip(all_axes, SHOWN, strict=True):
@@ -80,7 +96,11 @@ paper.table("best_ranges", ranges, "The range of sharpness of each task's most a
 product = (ranges.relative_flatness_min * ranges.relative_flatness_max).dropna().astype(float)
 middles, spread = np.log(product) / 2, []
 if len(middles) > 1:  # the highest range's middle, as a multiple of the lowest's
-    spread = [Effect("all", "all", f"{len(middles)} tasks", "relative_flatness", "ratio", [np.ptp(middles)])]
+    spread = [
+        Effect(
+            "all", "all", f"{len(middles)} tasks", "relative_flatness", "ratio", [np.ptp(middles)]
+        )
+    ]
 c9 = judge("C9", spread).assign(seeds=0)
 
 # %% [markdown]
@@ -92,7 +112,9 @@ sharper, better = (effects[effects.measure == m].dropna(subset="effect") for m i
 
 paper.save()
 paper.answer(
-    f"Outside the main table, the regularised runs are the sharper in {(sharper.effect > 1).sum()} of {len(sharper)} comparisons,",
-    f"by up to {in_words(sharper.nlargest(1, 'effect'))}, and the more accurate in {(better.effect > 0).sum()} of {len(better)}.",
+    "Outside the main table, the regularised runs are the sharper in "
+    f"{(sharper.effect > 1).sum()} of {len(sharper)} comparisons,",
+    f"by up to {in_words(sharper.nlargest(1, 'effect'))}, and the more "
+    f"accurate in {(better.effect > 0).sum()} of {len(better)}.",
     f"The tasks' most accurate conditions differ in relative flatness by up to {in_words(c9)}.",
 )

@@ -26,7 +26,19 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatsharp.report import (SHARPNESS, against_controls, by_level, draw_effects, in_words, judge, label, measure_axis, panels, published, style)
+from flatsharp.report import (
+    SHARPNESS,
+    against_controls,
+    by_level,
+    draw_effects,
+    in_words,
+    judge,
+    label,
+    measure_axis,
+    panels,
+    published,
+    style,
+)
 from flatsharp.sections import LeftOut, open_section
 
 study, paper = open_section("confidence", profile, seeds, out)
@@ -59,7 +71,12 @@ def line(name: str, own: pd.DataFrame, x: str, y: str) -> dict[str, object]:
 groups = {"fitted": runs[fitted], "unfitted": runs[~fitted], "either": runs}
 rows = [line(name, own, "loss", m) for name, own in groups.items() for m in SHARPNESS]
 # The paper gives no loss for these. Its Fisher-Rao norm depends on the probabilities alone.
-theirs = pd.concat([published("rho_sweep"), published("training").query("condition == 'augment_sam' and dataset == 'cifar10'")])
+theirs = pd.concat(
+    [
+        published("rho_sweep"),
+        published("training").query("condition == 'augment_sam' and dataset == 'cifar10'"),
+    ]
+)
 rows.append(line("published", theirs, "fisher_rao", "relative_flatness_summed"))
 lines = pd.DataFrame(rows)
 caption = (
@@ -75,19 +92,33 @@ paper.table("confidence", lines, caption)
 as_trained = findings[findings.claim == "C3"] if len(findings) else judge("", [])
 at_minimum = judge("", [])
 if len(minima):
-    task = minima[minima.minimum & (minima.dataset == minima.dataset.iloc[0]) & (minima.model == minima.model.iloc[0])]
+    task = minima[
+        minima.minimum
+        & (minima.dataset == minima.dataset.iloc[0])
+        & (minima.model == minima.model.iloc[0])
+    ]
     plain = task[(task.condition == "baseline") & (task.arm == "conditions")]
     BOTH = ["relative_flatness", "test_accuracy"]
     cells = against_controls(task[task.arm.isin(["conditions", "push"])], *BOTH)
     cells += by_level(pd.concat([plain, task[task.arm == "radius"]]), "rho", *BOTH)
     cells += by_level(pd.concat([plain, task[task.arm == "noise"]]), "label_noise", *BOTH)
     at_minimum = judge("", cells)
-sharper, better = (at_minimum[at_minimum.measure == m] for m in ("relative_flatness", "test_accuracy"))
+sharper, better = (
+    at_minimum[at_minimum.measure == m] for m in ("relative_flatness", "test_accuracy")
+)
 levelled = sharper[sharper.condition.isin(as_trained.condition)]
 
 figure, (left, middle, right) = panels(3, height=2.5, width_ratios=[1, 0.85, 1.25])
 left.plot(runs.loss[fitted], runs.relative_flatness[fitted], ".", color="#0072B2", label="Fitted")
-left.plot(runs.loss[~fitted], runs.relative_flatness[~fitted], "x", ms=3, mew=0.6, color="#D55E00", label="Not fitted")
+left.plot(
+    runs.loss[~fitted],
+    runs.relative_flatness[~fitted],
+    "x",
+    ms=3,
+    mew=0.6,
+    color="#D55E00",
+    label="Not fitted",
+)
 measure_axis(left, "x", "loss", runs.loss)
 measure_axis(left, "y", "relative_flatness", runs.relative_flatness)
 left.set(title="a. Sharpness against the loss", ylabel="Sharpness (relative flatness)")
@@ -95,7 +126,9 @@ left.legend(loc="upper left", handletextpad=0)
 
 draw_effects(middle, {"As trained": as_trained, "Equal loss": levelled})
 middle.set(title="b. Effect on sharpness", xlabel="Sharpness, over the baseline's")
-middle.set_yticks(middle.get_yticks(), [t.get_text().replace(" + ", "\n+ ") for t in middle.get_yticklabels()])
+middle.set_yticks(
+    middle.get_yticks(), [t.get_text().replace(" + ", "\n+ ") for t in middle.get_yticklabels()]
+)
 middle.legend(loc="lower right", handletextpad=0, borderaxespad=0)
 
 for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
@@ -105,7 +138,11 @@ for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
     right.plot(x.effect, 100 * y.effect, linestyle="", **look)
 right.axhline(0, color="0.6", lw=0.6, zorder=0)
 right.axvline(1, color="0.6", lw=0.6, zorder=0)
-right.set(title="c. Effects at equal loss", xlabel="Sharpness, over the control's", ylabel="Test accuracy, points")
+right.set(
+    title="c. Effects at equal loss",
+    xlabel="Sharpness, over the control's",
+    ylabel="Test accuracy, points",
+)
 if sharper.effect.notna().any():
     right.set_xscale("log", base=2)
     right.xaxis.set_major_formatter("×{x:g}")
@@ -130,7 +167,9 @@ shares = [
 
 paper.save()
 paper.answer(
-    f"Of the variance of log relative flatness, the loss explains {' and '.join(shares) or 'an unknown share'}.",
-    f"The largest effect of a regulariser is {in_words(as_trained.nlargest(1, 'effect'), 'condition')} as trained,",
+    "Of the variance of log relative flatness, the loss explains "
+    f"{' and '.join(shares) or 'an unknown share'}.",
+    "The largest effect of a regulariser is "
+    f"{in_words(as_trained.nlargest(1, 'effect'), 'condition')} as trained,",
     f"and {in_words(levelled.nlargest(1, 'effect'), 'condition')} at equal loss.",
 )

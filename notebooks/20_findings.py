@@ -24,7 +24,22 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatsharp.report import (CLAIMS, RELIABILITY, SHARPNESS, against_controls, draw_effects, effects_table, in_words, judge, label, legend, measure_axis, panels, published, shipped_findings)
+from flatsharp.report import (
+    CLAIMS,
+    RELIABILITY,
+    SHARPNESS,
+    against_controls,
+    draw_effects,
+    effects_table,
+    in_words,
+    judge,
+    label,
+    legend,
+    measure_axis,
+    panels,
+    published,
+    shipped_findings,
+)
 from flatsharp.sections import LeftOut, open_section
 
 study, paper = open_section("findings", profile, seeds, out)
@@ -40,8 +55,12 @@ runs = runs.reindex(columns=[*dict.fromkeys([*runs, "run_id", "outcome", "datase
 
 # %%
 FINDINGS = ["holds", "reversed", "absent", "undecided", "descriptive"]
-claims = [claim for claim in dict.fromkeys([*CLAIMS, *findings.claim]) if claim in set(findings.claim)]
-counts = pd.crosstab(findings.claim, findings.finding).reindex(index=claims, columns=FINDINGS, fill_value=0)
+claims = [
+    claim for claim in dict.fromkeys([*CLAIMS, *findings.claim]) if claim in set(findings.claim)
+]
+counts = pd.crosstab(findings.claim, findings.finding).reindex(
+    index=claims, columns=FINDINGS, fill_value=0
+)
 
 rows = []
 for claim in claims:
@@ -49,23 +68,31 @@ for claim in claims:
     for measure, cells in own.groupby("measure", sort=False):
         ends = cells.dropna(subset="effect").sort_values("effect")
         tally = ", ".join(f"{name} {n}" for name, n in cells.finding.value_counts().items())
-        least, most = in_words(ends[:1]) if len(ends) else "–", in_words(ends[1:][-1:]) if len(ends) > 1 else ""
+        least, most = (
+            in_words(ends[:1]) if len(ends) else "–",
+            in_words(ends[1:][-1:]) if len(ends) > 1 else "",
+        )
         rows.append((claim, CLAIMS.get(claim, ""), label(measure), tally, least, most))
 table = pd.DataFrame(rows, columns=["id", "claim", "measure", "findings", "least", "greatest"])
 table["claim"] = table.claim.where(~table.id.duplicated(), "")
 outcomes = runs.drop_duplicates("run_id").outcome
 caption = (
-    "Each claim's comparisons by their finding, with the least and the greatest effect and its plain "
-    "95% interval. An absent effect is too small to matter; a descriptive one has under five seeds, "
+    "Each claim's comparisons by their finding, with the "
+    "least and the greatest effect and its plain "
+    "95% interval. An absent effect is too small to matter; "
+    "a descriptive one has under five seeds, "
     f"or no test. findings.csv has every row. Of {len(outcomes):,} stored runs and rungs, "
-    f"{(outcomes == 'diverged').sum()} diverged and {(outcomes == 'missed_target').sum()} missed their loss."
+    f"{(outcomes == 'diverged').sum()} diverged and "
+    f"{(outcomes == 'missed_target').sum()} missed their loss."
 )
 paper.table("findings", table, caption)
 
 figure, (axes,) = panels(1, height=0.6 + 0.16 * len(claims))
 shares, start = counts.div(counts.sum(axis=1), axis=0), 0
 names = [f"{claim}  {CLAIMS.get(claim, '')}" for claim in claims]
-for finding, colour in zip(FINDINGS, ["#0072B2", "#D55E00", "#000000", "#999999", "#DDDDDD"], strict=True):
+for finding, colour in zip(
+    FINDINGS, ["#0072B2", "#D55E00", "#000000", "#999999", "#DDDDDD"], strict=True
+):
     axes.barh(names, shares[finding], left=start, color=colour, label=finding)
     start = start + shares[finding]
 axes.invert_yaxis()
@@ -83,7 +110,11 @@ paper.figure("findings", figure, "The findings of each claim's comparisons.")
 # %%
 table3 = published("training").query("dataset == 'cifar10'").set_index("condition")
 table3 = table3.rename(columns=lambda column: column.replace("_summed", ""))  # which no ratio sees
-main = runs[(runs.notebook == "training") & (runs.dataset == study.profile.main[0]) & (runs.model == study.profile.main[1])]
+main = runs[
+    (runs.notebook == "training")
+    & (runs.dataset == study.profile.main[0])
+    & (runs.model == study.profile.main[1])
+]
 ours = judge("", against_controls(main, *SHARPNESS, *RELIABILITY) if len(main) else [])
 ours = ours[ours.condition.isin(table3.index)]
 
@@ -97,23 +128,33 @@ def as_published(row: pd.Series) -> pd.Series:
     ends = means[0] - means[1] + np.array([0, -half, half, -half, half])
     columns = ["effect", "low", "high", "low_alone", "high_alone"]
     sizes = dict(zip(columns, np.exp(ends) if row.unit == "ratio" else ends, strict=True))
-    return pd.Series({**row, **sizes, "dataset": "cifar10", "model": "resnet18", "seeds": 10, "note": ""})
+    return pd.Series(
+        {**row, **sizes, "dataset": "cifar10", "model": "resnet18", "seeds": 10, "note": ""}
+    )
 
 
 if len(ours):
     series = {"Here": ours, "Published": ours.apply(as_published, axis=1)}
     both = pd.concat(rows.assign(source=name) for name, rows in series.items())
     caption = (
-        "The main table's effects beside the paper's, which are of a full-width ResNet-18 on all of "
+        "The main table's effects beside the paper's, which "
+        "are of a full-width ResNet-18 on all of "
         "CIFAR-10. We rebuilt its intervals from its standard errors, where we know them."
     )
-    paper.table("published_effects", effects_table(both, ["condition", "measure"], "source"), caption)
+    paper.table(
+        "published_effects", effects_table(both, ["condition", "measure"], "source"), caption
+    )
     groups = ours.groupby(["condition", "unit"], sort=False)
     figure, all_axes = panels(groups.ngroups, columns=2, height=1.35)
-    for axes, (condition, unit) in zip(all_axes, sorted(groups.groups, key=lambda g: (g[0], g[1] != "ratio")), strict=True):
+    for axes, (condition, unit) in zip(
+        all_axes, sorted(groups.groups, key=lambda g: (g[0], g[1] != "ratio")), strict=True
+    ):
         own = {name: r[(r.condition == condition) & (r.unit == unit)] for name, r in series.items()}
         draw_effects(axes, own, by="measure")
-        axes.set(title=f"{label(condition)} against the baseline", xlabel="Ratio" if unit == "ratio" else "Difference, points")
+        axes.set(
+            title=f"{label(condition)} against the baseline",
+            xlabel="Ratio" if unit == "ratio" else "Difference, points",
+        )
     legend(figure)
     paper.figure("published_effects", figure, caption)
 
@@ -129,7 +170,15 @@ matched = findings[KEYS].merge(shipped[KEYS])
 if study.profile.shipped and not paper.is_shipped_study() and len(matched):
     old, new = matched.merge(shipped), matched.merge(findings)
     both = pd.concat([old.assign(source="shipped"), new.assign(source="this run")])
-    both["comparison"] = both.claim + ": " + both.dataset.map(label) + ", " + both.model.map(label) + ", " + both.condition.map(label)
+    both["comparison"] = (
+        both.claim
+        + ": "
+        + both.dataset.map(label)
+        + ", "
+        + both.model.map(label)
+        + ", "
+        + both.condition.map(label)
+    )
     table = effects_table(both, ["comparison", "measure"], "source")
     paper.table("replication", table, "Each effect of this run beside the shipped one.")
 
@@ -137,7 +186,12 @@ if study.profile.shipped and not paper.is_shipped_study() and len(matched):
     for axes, unit in zip(all_axes, new.unit.unique(), strict=True):
         # A difference is drawn in units of the smallest that matters, so that all share an axis.
         x, y = (r[r.unit == unit] for r in (old, new))
-        x, y = (r[["effect", "low_alone", "high_alone"]].div(1 if unit == "ratio" else r.smallest, axis=0) for r in (x, y))
+        x, y = (
+            r[["effect", "low_alone", "high_alone"]].div(
+                1 if unit == "ratio" else r.smallest, axis=0
+            )
+            for r in (x, y)
+        )
         axes.hlines(y.effect, x.low_alone.where(old.seeds > 2), x.high_alone, "0.6", lw=0.7)
         axes.vlines(x.effect, y.low_alone.where(new.seeds > 2), y.high_alone, "0.6", lw=0.7)
         axes.plot(x.effect, y.effect, "o", color="#0072B2")
@@ -164,9 +218,11 @@ sharpest = [findings[findings.claim == claim].nlargest(1, "effect") for claim in
 
 paper.save()
 paper.answer(
-    f"The claims that hold in every tested comparison: {claims_where((counts.holds == tested) & (tested > 0))};",
+    "The claims that hold in every tested comparison: "
+    f"{claims_where((counts.holds == tested) & (tested > 0))};",
     f"in some: {claims_where(counts.holds.between(1, tested - 1))};",
-    f"in none: {claims_where((counts.holds == 0) & (tested > 0))}; untested: {claims_where(tested == 0)}.",
+    f"in none: {claims_where((counts.holds == 0) & (tested > 0))}; "
+    f"untested: {claims_where(tested == 0)}.",
     f"Regularising changes relative flatness by up to {in_words(sharpest[0])} as trained (C3),",
     f"and by up to {in_words(sharpest[1])} at equal loss (C17).",
 )

@@ -89,7 +89,9 @@ class Folder:
             for path in earlier - {p for m in self.manifests().values() for p in m["files"]}:
                 if (self.path / path).resolve().is_relative_to(self.path.resolve()):
                     (self.path / path).unlink(missing_ok=True)
-            for kind in set(re.findall(r"^results/.*\.(\w+)\.csv$", "\n".join([*files, *earlier]), re.M)):
+            for kind in set(
+                re.findall(r"^results/.*\.(\w+)\.csv$", "\n".join([*files, *earlier]), re.M)
+            ):
                 write_atomically(self.path / f"{kind}.csv", to_csv(_merged(kind, self.rows(kind))))
 
     def _is(self, path: str, digest: str | None) -> bool:
@@ -107,10 +109,13 @@ def _merged(kind: str, rows: pd.DataFrame) -> pd.DataFrame:
         order = pd.to_numeric(rows.claim.str.extract(r"^C(\d+)$")[0])
         return rows.loc[order.sort_values(kind="stable").index].drop(columns="notebook")
     if kind == "runs" and "train_accuracy" in rows:
-        rows = rows[rows.groupby("notebook").train_accuracy.transform("count") > 0]
+        classifiers = rows.groupby("notebook").train_accuracy.transform("count") > 0
+        rows = rows.loc[classifiers, rows[classifiers].notna().any() | rows.isna().all()]
         # A run that was trained twice, as on two processors, has two losses and is two networks.
         network = rows.reindex(columns=["run_id", "condition", "loss"]).astype(str)
-        groups = rows.groupby([network[key].to_numpy() for key in network], sort=False, dropna=False)
+        groups = rows.groupby(
+            [network[key].to_numpy() for key in network], sort=False, dropna=False
+        )
         users = groups.notebook.agg(" ".join)
         return groups.first().drop(columns="notebook").assign(notebooks=users)
     return rows.drop(columns="notebook")

@@ -76,7 +76,9 @@ class Paper:
         name, caption = slug(name), self._caption(caption, on_axes)
         png = self._files[f"figures/{name}.png"] = _rendered(figure, "png")
         self._files[f"figures/{name}.pdf"] = _rendered(figure, "pdf", {"CreationDate": None})
-        self._files[f"figures/{name}.tex"] = f"\\resultfigure{{{name}}}{{{latex(caption)}}}\n".encode()
+        self._files[f"figures/{name}.tex"] = (
+            f"\\resultfigure{{{name}}}{{{latex(caption)}}}\n".encode()
+        )
         display(Image(png))
         _paragraph(caption, "small")
 

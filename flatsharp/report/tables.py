@@ -80,7 +80,9 @@ def summarise(runs: pd.DataFrame, by: str | Sequence[str], measures: Sequence[st
         sound = group[group.outcome == "finished"]
         row = dict(zip(keys, values, strict=True)) | {"runs": len(group), "finished": len(sound)}
         text = [f"{v:g}" if isinstance(v, float) else value_label(v) for v in values]
-        text.append(str(len(group)) if len(sound) == len(group) else f"{len(sound)} of {len(group)}")
+        text.append(
+            str(len(group)) if len(sound) == len(group) else f"{len(sound)} of {len(group)}"
+        )
         for measure in measures:
             present = sound[measure].dropna()
             # The values of disagreement share seeds, so its error is the jackknife's.
@@ -121,7 +123,9 @@ def long_form(
     for suffix, name in names.items():
         source = {m: f"{m}_{suffix}" if suffix else m for m in measures}
         marks = {f"{m}_converged": runs.get(f"{source[m]}_converged") for m in measures}
-        frames.append(runs.assign(**{m: runs[source[m]] for m in measures} | marks | {column: name}))
+        frames.append(
+            runs.assign(**{m: runs[source[m]] for m in measures} | marks | {column: name})
+        )
     return pd.concat(frames, ignore_index=True)
 
 

@@ -13,14 +13,13 @@ NOT_CONVERGED = "†"
 
 
 def in_words(rows: pd.DataFrame, by: str | None = None) -> str:
-    """Each effect with its plain 95% interval, named by the column `by` or, if several, by condition.
+    """Each effect with its plain 95% interval, named by `by` or, if several, by condition.
 
     For example: `×1.19 (1.06 to 1.34) for SAM and ×115 (93.7 to 140) for Augment`.
     """
     known, by = rows.dropna(subset="effect"), by or ("condition" if len(rows) > 1 else None)
     words = [
-        with_interval(row) + (f" for {label(row[by])}" if by else "")
-        for _, row in known.iterrows()
+        with_interval(row) + (f" for {label(row[by])}" if by else "") for _, row in known.iterrows()
     ]
     *first, last = words or ["an unknown amount"]
     text = f"{', '.join(first)} and {last}" if first else last

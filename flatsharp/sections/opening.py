@@ -59,7 +59,8 @@ def open_section(
     paper = Paper(output_folder(loaded, chosen, out, changes), notebook, names.index(notebook))
     paper.scale, paper.caveat, paper.sources = scale, loaded.caveat, study.sources
     paper.subsets = {k: m.examples for k, m in loaded.measures.items() if m.examples and not m.skip}
-    paper.is_shipped_study = lambda: not changes and is_shipped_study(study) and study.only_shipped
+    as_shipped = not changes and is_shipped_study(study, chosen)
+    paper.is_shipped_study = lambda: as_shipped and study.only_shipped
     # Only an editor can answer `input()`, and only there can cells run in any order.
     if planning or (shell and shell.get_parent()["content"].get("allow_stdin")):
         words = ["flatsharp", "reproduce", "--profile", _typed(profile), "--only", notebook]
@@ -76,10 +77,9 @@ def in_family(notebook: str, name: str) -> bool:
     return f"{notebook}_".startswith(f"{name}_")
 
 
-def is_shipped_study(study: Study) -> bool:
+def is_shipped_study(study: Study, seeds: object) -> bool:
     """Whether this is `laptop` as it was shipped: its settings, its seeds and its records."""
-    as_shipped = bool(study.store.shipped) and study.chosen_seeds is None
-    return as_shipped and study.profile == load_profile("laptop")
+    return bool(study.store.shipped) and not seeds and study.profile == load_profile("laptop")
 
 
 def output_folder(

@@ -50,7 +50,7 @@ class Ladder:
         the rung's, and `minimum` marks the last rung with the training set fitted.
         """
         asked, requests = [], []
-        for arm, spec in ((arm, spec) for arm in arms for spec in arms[arm]):
+        for arm, spec in [(name, each) for name in arms for each in arms[name]]:
             if spec.schedule != "constant":
                 raise ValueError("a ladder trains at a constant rate; remove `schedule`")
             for rung in self.rungs[-1:] if arm == "long" else self.rungs:
@@ -95,8 +95,12 @@ class Ladder:
     def _judged(self, runs: pd.DataFrame, request: Any, names: dict[str, Any]) -> pd.DataFrame:
         reached = (runs.outcome == "finished") & ((runs.loss / names["rung"] - 1).abs() <= 0.01)
         fitted = reached & (runs.train_accuracy >= self.settings.fitted)
-        runs = runs.assign(**names, reached=reached, minimum=fitted & (names["rung"] == self.rungs[-1]))
+        runs = runs.assign(
+            **names, reached=reached, minimum=fitted & (names["rung"] == self.rungs[-1])
+        )
         if "predictions_detail" in runs:  # with the other seeds that are at a minimum
-            at_minimum = [p if m else None for p, m in zip(runs.predictions_detail, runs.minimum, strict=True)]
+            at_minimum = [
+                p if m else None for p, m in zip(runs.predictions_detail, runs.minimum, strict=True)
+            ]
             runs["disagreement"] = disagreement(request[0], at_minimum)
         return runs
