@@ -5,7 +5,6 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - beautifulsoup4>=4.11
   - filelock>=3.13
   - ipykernel>=6.29
   - jinja2>=3.1
@@ -25,7 +24,7 @@ dependencies:
   - safetensors>=0.4
   - scikit-learn>=1.4
   - scipy>=1.15
-  - submitit>=1.5
+  - submitit>=1.5.4
   - torchmetrics>=1.4
   - torchvision>=0.21
   - tqdm>=4.66

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,15 +17,13 @@ from flatsharp.register import Part
 from flatsharp.training import RunSpec, load_task, network
 from flatsharp.training.identity import absent, facts
 from flatsharp.training.tasks import as_inputs
-from flatsharp.training.trainer import batch_sizes
+from flatsharp.training.trainer import CPU, architecture, batch_sizes, narrowed, weights_bytes
 
-CPU = torch.device("cpu")
 # What cannot be known beforehand. These are rough.
 SHARE_OF_EPOCHS_BEFORE_A_STOP, EPOCHS_BEFORE_A_STOP = 0.3, 10_000  # whichever is less
 SECONDS_AROUND_A_STEP = 2e-4
 FORWARD_SHARE_OF_A_STEP = 1 / 3
 MEASURE_BYTES = 4096
-MOST_BYTES_TIMED = 50e6  # of weights; a wider network is timed at its usual width, and scaled
 
 
 @dataclass(frozen=True)
@@ -38,20 +35,23 @@ class Estimate:
     bytes: int
 
 
-def announce(missing: Sequence[Job], store: Store, workers: int | None) -> str:
+def announce(
+    missing: Sequence[Job], store: Store, workers: int | None, device: torch.device = CPU
+) -> str:
     """What will be trained and measured, for how long, and after what downloads."""
     specs = {spec.run_id: spec for job in missing for spec in job.specs}
     if not specs:
         return "Nothing to train or measure."
     untrained = [run_id for run_id in specs if not store.entry(run_id).has_weights()]
     again = sum(bool(store.shipped and store.shipped.entry(each).record()) for each in untrained)
-    cores = min(workers or usable_cores(), len(missing))
-    time_ = duration([estimate(job, store).seconds for job in missing], cores)
+    on_gpu = device.type == "cuda"
+    workers = min(workers or (len(gpus()) if on_gpu else usable_cores()), len(missing))
+    seconds = [estimate(job, store, device).seconds for job in missing]
     text = f"{len(specs):,} run(s) to measure, {len(untrained):,} of them to train first"
     if again:
         text += f" ({again:,} are shipped runs, which train again for a new measure or weights)"
-    text += f": roughly {time_} on {cores} core(s)"
-    text += f", and less on {in_words(cards)}." if (cards := gpus()) else "."
+    text += f": roughly {_duration(max(sum(seconds) / workers, *seconds))} with {workers} worker(s)"
+    text += f" on {in_words(gpus())}." if on_gpu else " on the CPU."
     data = {spec.data for spec in specs.values()}
     if wanted := sorted({each.name for each in data if absent(each)}):
         text += f" First {', '.join(wanted)} must be downloaded."
@@ -61,16 +61,16 @@ def announce(missing: Sequence[Job], store: Store, workers: int | None) -> str:
     return text
 
 
-def duration(seconds: Sequence[float], workers: int) -> str:
-    """The time that `workers` need for jobs of these lengths, in words."""
-    minutes = max([sum(seconds) / workers, *seconds]) / 60
+def _duration(seconds: float) -> str:
+    minutes = seconds / 60
     if minutes < 2:
-        return f"{max(60 * minutes, 1):.0f} seconds"
+        return f"{max(seconds, 1):.0f} seconds"
     return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
 
 
 def estimate(job: Job, store: Store, device: torch.device = CPU) -> Estimate:
-    spec, step = job.spec, step_seconds(job.spec, device)
+    spec, timed = job.spec, narrowed(architecture(job.spec))
+    step = _step(timed, device, spec.parts[0].version) * weights_bytes(spec) / weights_bytes(timed)
     examples, forward = facts(spec.data).examples["train"], step * FORWARD_SHARE_OF_A_STEP
     measuring, size = 0.0, 0
     for probes in (each.probes for each in job.each):
@@ -104,38 +104,9 @@ def _cost(part: Part, options: dict[str, object]) -> float:
     return part.cost(**options) if callable(part.cost) else part.cost
 
 
-def weights_bytes(spec: RunSpec) -> int:
-    """The size of the run's network, without building one that may not fit in memory."""
-    return _weights_bytes(_network_of(spec), spec.parts[0].version)
-
-
-def step_seconds(spec: RunSpec, device: torch.device) -> float:
-    """The time of a forward and a backward pass, for each example of a batch."""
-    timed = _network_of(spec)
-    if weights_bytes(spec) > MOST_BYTES_TIMED:
-        timed = timed.replace(width=min(spec.width, spec.parts[0].width))
-    scale = weights_bytes(spec) / weights_bytes(timed)
-    return scale * _time_a_step(timed, device, spec.parts[0].version)
-
-
-def _network_of(spec: RunSpec) -> RunSpec:
-    """The spec, less all that has no bearing on its network or on the time of a pass."""
-    bare = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 0)
-    return bare.replace(pretrained=spec.pretrained, precision=spec.precision)
-
-
 @cache
-def _weights_bytes(spec: RunSpec, version: object) -> int:
-    model = None
-    if spec.width > spec.parts[0].width:
-        facts(spec.data)  # now, or the data too would be made without values
-        with suppress(Exception), torch.device("meta") as meta:  # a user's model may refuse
-            model = network(spec, meta)
-    return sum(value.nbytes for value in (model or network(spec, CPU)).state_dict().values())
-
-
-@cache
-def _time_a_step(spec: RunSpec, device: torch.device, version: object) -> float:
+def _step(spec: RunSpec, device: torch.device, version: object) -> float:
+    """The seconds of a forward and a backward pass, for each example of a batch."""
     data, model = facts(spec.data), network(spec, device)
     most = max(2, VALUES_IN_A_BATCH[device.type] // 3 // torch.Size(data.shape).numel())
     count = min(spec.batch_size, data.examples["train"], most)
@@ -144,12 +115,17 @@ def _time_a_step(spec: RunSpec, device: torch.device, version: object) -> float:
     else:
         stored = load_task(spec.data).train.inputs[:count]
     inputs, half = as_inputs(stored.to(device)), spec.precision == "bfloat16"
-    # On the CPU, the time of all threads, which other work on the machine does not inflate.
-    clock = time.process_time if device.type == "cpu" else time.perf_counter
-    for _ in range(2):  # the first step warms up
-        start = clock()
-        with torch.autocast(device.type, torch.bfloat16, enabled=half):
-            outputs = model(inputs)
-        outputs.float().square().mean().backward()
-        next(model.parameters()).sum().item()  # waits for a GPU
-    return (clock() - start) / count
+    # On the CPU, the time of one thread, which other work on the machine does not inflate.
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for _ in range(2):  # the first step warms up
+            start = clock()
+            with torch.autocast(device.type, torch.bfloat16, enabled=half):
+                outputs = model(inputs)
+            outputs.float().square().mean().backward()
+            outputs.sum().item()  # waits for a GPU
+        return (clock() - start) / count
+    finally:
+        torch.set_num_threads(threads)

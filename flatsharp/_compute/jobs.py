@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,11 @@ from flatsharp._plugins import load_plugins
 from flatsharp.register import Part
 from flatsharp.training import RunSpec, Trained, Trainer, default_device, network, train
 from flatsharp.training.identity import fetch, fingerprint
+from flatsharp.training.trainer import CPU, initial_network
+
+
+class JobError(RuntimeError):
+    """A job could not be done. All that was finished is in the store."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ def merge(jobs: Iterable[Job]) -> list[Job]:
     for job in jobs:
         spec = job.spec
         wanted = {p.key(spec): p for p in job.probes if not (p.skip or p.left_out(spec.data))}
-        training = spec if spec.stop_at_loss is None else spec.replace(stop_at_loss=0)
+        training = spec if spec.stop_at_loss is None else spec.replace(stop_at_loss=1)
         ladders.setdefault(training, {}).setdefault(spec, {}).update(wanted)
     rungs = (
         [Job(s, (*by_key.values(),)) for s, by_key in each.items()] for each in ladders.values()
@@ -125,6 +131,16 @@ def missing_jobs(jobs: Iterable[Job], store: Store) -> list[Job]:
     return [missing for job in own if (missing := job.missing(store))]
 
 
+def fetch_inputs(jobs: Sequence[Job], store: Store) -> None:
+    """Download the data, and the weights that trainings start from: a node may have no network."""
+    for job in jobs:
+        fetch(job.spec.data)
+    specs = (spec for job in jobs for spec in job.specs if spec.pretrained)
+    untrained = (spec for spec in specs if not store.entry(spec.run_id).has_weights())
+    for spec in {(spec.model, spec.pretrained): spec for spec in untrained}.values():
+        initial_network(spec, CPU)
+
+
 def stored_model(spec: RunSpec, entry: Entry, device: torch.device) -> nn.Module:
     model = network(spec, device)
     model.load_state_dict(entry.weights())
@@ -135,52 +151,31 @@ def perform(
     job: Job,
     store: Store,
     checkpoint_seconds: float,
-    wait: bool = True,
-    on_progress: Callable[[float, float], None] = lambda trained, measured: None,
-    notify: Callable[[str], None] = print,
+    on_progress: Callable[[float], None] = lambda share: None,
+    notify: Callable[[str], None] = lambda text: print(text, file=sys.stderr),
 ) -> None:
-    """Do what is missing of `job`. `on_progress` gets the shares of training and measuring done."""
+    """Do what is missing of `job`. `on_progress` gets the share of the epochs that is done."""
     fetch(job.spec.data)
     device, entries = default_device(), {spec: store.entry(spec.run_id) for spec in job.specs}
     # Claiming a run that was kept without weights would set its results aside.
-    jobs = [each for each in job.each if entries[each.spec].has_weights() or each.missing(store)]
+    jobs = {j.spec: j for j in job.each if entries[j.spec].has_weights() or j.missing(store)}
+
+    def measure(spec: RunSpec) -> None:
+        if lacking := jobs[spec].missing(store):
+            _measure(lacking, entries[spec], device, checkpoint_seconds)
+
     with ExitStack() as claims:
-        for each in jobs:
-            claims.enter_context(entries[each.spec].claimed(wait, notify))
-        waiting = {each.spec: each for each in jobs}
-        trained, done = 0.0, 0
-        total = sum(len(lacking.probes) for each in jobs if (lacking := each.missing(store)))
-
-        def on_trained(share: float) -> None:
-            nonlocal trained
-            on_progress(trained := share, done / max(total, 1))
-
-        def on_measured(share: float) -> None:
-            on_progress(trained, (done + share) / total)
-
-        def measure(spec: RunSpec) -> None:
-            nonlocal done
-            if lacking := waiting[spec].missing(store):
-                for _ in _measure(lacking, entries[spec], device, checkpoint_seconds, on_measured):
-                    done += 1
-                    on_measured(0)
-
-        untrained = {spec: entries[spec] for spec in waiting if entries[spec].record() is None}
-        for spec in waiting:
-            if spec not in untrained:
-                measure(spec)
+        for spec in jobs:
+            claims.enter_context(entries[spec].claimed(notify))
+        untrained = {spec: entries[spec] for spec in jobs if entries[spec].record() is None}
+        for spec in jobs.keys() - untrained:
+            measure(spec)
         if untrained:
-            _train(untrained, device, checkpoint_seconds, on_trained, measure)
+            _train(untrained, device, checkpoint_seconds, on_progress, measure)
 
 
-def _measure(
-    job: Job,
-    entry: Entry,
-    device: torch.device,
-    checkpoint_seconds: float,
-    on_share: Callable[[float], None],
-) -> Iterator[None]:
-    """Take and save the job's probes, pausing after each."""
+def _measure(job: Job, entry: Entry, device: torch.device, checkpoint_seconds: float) -> None:
+    """Take the job's probes, and save each as it comes."""
     spec, start = job.spec, time.monotonic()
 
     def resumably(probe: Probe, value: Callable[[int], Any], count: int) -> list[Any]:
@@ -192,13 +187,11 @@ def _measure(
             if time.monotonic() - saved >= checkpoint_seconds:
                 entry.save_unfinished(key, values, time.monotonic() - start)
                 saved = time.monotonic()
-            on_share(len(values) / count)
         return values
 
     for probe, result in evaluate(spec, stored_model(spec, entry, device), job.probes, resumably):
         record = {**probe.identity(spec), **result, "seconds": time.monotonic() - start}
         entry.save_measure(probe.key(spec), record | {"provenance": provenance(device)})
-        yield
         start = time.monotonic()
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from flatsharp._compute.estimate import estimate, weights_bytes
+from flatsharp._compute.estimate import estimate
 from flatsharp._compute.jobs import Job
 from flatsharp._compute.store import Store
+from flatsharp.training.trainer import weights_bytes
 
 if TYPE_CHECKING:
     from flatsharp.study.profile import Slurm

@@ -3,16 +3,15 @@
 import dataclasses
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from flatsharp import register
+from flatsharp.data import CorruptionSet, corruption_set
+from flatsharp.errors import positive_number, whole_number
 from flatsharp.register import Part
 from flatsharp.training.identity import absent, facts, fingerprint
 from flatsharp.training.spec import RunSpec, changed_fields, check_choices
 from flatsharp.training.tasks import DataSpec, Images, Registered, load_task
-
-if TYPE_CHECKING:
-    from flatsharp.data import CorruptionSet
 
 _KEYS: dict[object, str] = {}
 
@@ -30,6 +29,11 @@ class View:
 
     def __post_init__(self) -> None:
         check_choices(self)
+        positive_number("rescale", self.rescale)
+        if self.match_loss is not None:
+            positive_number("match_loss", self.match_loss)
+        if self.examples is not None:
+            whole_number("examples", self.examples)
 
     def per_class(self, data: DataSpec) -> int | None:
         """The most examples of each class, or None where it is the whole split."""
@@ -110,9 +114,7 @@ class Probe:
 
 
 @lru_cache(maxsize=8)
-def corruptions(data: DataSpec, per_class: int | None) -> "CorruptionSet":
-    from flatsharp.data import corruption_set
-
+def corruptions(data: DataSpec, per_class: int | None) -> CorruptionSet:
     images = load_task(data).images
     assert images is not None
     smallest = int(images.test.labels.unique(return_counts=True)[1].min())

@@ -46,17 +46,22 @@ def write_tensors(path: Path, state: State) -> None:
 
 
 def read_tensors(path: Path) -> State:
+    expected = stated_checksum(path)
+    state = {key: value.clone() for key, value in safetensors.torch.load_file(path).items()}
+    if expected != _tensor_checksum(state):
+        raise DamagedError(f"{path} is damaged (wrong checksum)")
+    return state
+
+
+def stated_checksum(path: Path) -> str | None:
+    """The checksum in the header of a file of tensors, which is all that this reads."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            expected = (file.metadata() or {}).get(CHECKSUM)
-            state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            return (file.metadata() or {}).get(CHECKSUM)
     except FileNotFoundError as error:
         raise DamagedError(f"{path} is missing") from error
     except SafetensorError as error:
         raise DamagedError(f"{path} is damaged (not safetensors)") from error
-    if expected != _tensor_checksum(state):
-        raise DamagedError(f"{path} is damaged (wrong checksum)")
-    return state
 
 
 def _json_checksum(record: dict[str, Any]) -> str:

@@ -24,8 +24,7 @@ import torch
 from submitit.core.utils import FailedJobError
 
 from flatsharp._compute.devices import gpus, in_words
-from flatsharp._compute.jobs import Job, perform
-from flatsharp._compute.local import JobError
+from flatsharp._compute.jobs import Job, JobError, perform
 from flatsharp._compute.packing import Pack
 from flatsharp._compute.store import Store
 from flatsharp._compute.worker import ENVIRONMENT, configure_torch

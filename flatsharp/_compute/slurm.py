@@ -8,19 +8,16 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock
 
-from flatsharp._compute.jobs import Job
-from flatsharp._compute.local import JobError
+from flatsharp._compute.jobs import Job, JobError, fetch_inputs
 from flatsharp._compute.packing import Pack, pack
 from flatsharp._compute.sbatch import SlurmError, Task, largest_array, queued, submit
 from flatsharp._compute.store import Store
-from flatsharp._compute.trial import fetch_inputs
 from flatsharp.training import RunSpec
 
 if TYPE_CHECKING:
@@ -53,13 +50,13 @@ class SlurmExecutor:
             raise ValueError(f"Slurm cannot take {found[0]!r} in a path; give another --store")
         self._store, self._checkpoint_seconds, self._settings = store, checkpoint_seconds, settings
         self._folder = store.root / "slurm"
+        fetch_inputs(jobs, store)
         self._pending = {job.spec: _Ticket(job) for job in jobs}
-        self._total, self._start, self._status = len(jobs), time.monotonic(), ""
+        self._total, self._start, self._status = self._runs(), time.monotonic(), ""
 
     def __enter__(self) -> Self:
         try:
             if self._pending:
-                fetch_inputs([t.job for t in self._pending.values()], self._store)
                 self._store.create()
                 self._poll(first=True)
         except BaseException:
@@ -70,11 +67,9 @@ class SlurmExecutor:
     def __exit__(self, *exception: object) -> None:
         if arrays := self._arrays():
             self.say(f"Queued work goes on. To cancel it: scancel {' '.join(arrays)}")
-        elif self._status and sys.stderr.isatty():
-            _write("\n")
 
     def say(self, text: str) -> None:
-        _write(f"\r\x1b[K{text}\n" if sys.stderr.isatty() else f"{text}\n")
+        print(text, file=sys.stderr, flush=True)
 
     def wait(self, specs: Iterable[RunSpec]) -> None:
         needed = set(specs)
@@ -153,7 +148,7 @@ class SlurmExecutor:
                     self._pending[job.spec].task = task
             self.say(
                 f"submitted {len(part)} task(s) {'with a' if each.gpu else 'with no'} GPU, for "
-                f"{sum(len(each.jobs) for each in part)} run(s), as Slurm job {task.array}; "
+                f"{sum(len(job.each) for each in part for job in each.jobs)} run(s), as Slurm job {task.array}; "
                 f"logs in {task.folder}"
             )
             after = [task.array]
@@ -164,15 +159,11 @@ class SlurmExecutor:
     def _arrays(self) -> list[str]:
         return sorted({task.array for task in self._tasks()}, key=int)
 
+    def _runs(self) -> int:
+        return len({spec.run_id for ticket in self._pending.values() for spec in ticket.job.specs})
+
     def _show(self, detail: str) -> None:
-        status = f"{self._total - len(self._pending)}/{self._total} runs, {detail}"
-        if sys.stderr.isatty():
-            _write(f"\r\x1b[K{status[: shutil.get_terminal_size().columns - 1]}")
-        elif status != self._status:
-            _write(f"{status}\n")
+        status = f"{self._total - self._runs()}/{self._total} runs, {detail}"
+        if status != self._status:
+            self.say(status)
         self._status = status
-
-
-def _write(text: str) -> None:
-    with suppress(OSError):  # a closed terminal must not stop the work
-        print(text, end="", file=sys.stderr, flush=True)

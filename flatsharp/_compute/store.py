@@ -15,19 +15,20 @@ from flatsharp._compute.records import (
     DamagedError,
     read_json,
     read_tensors,
+    stated_checksum,
     write_json,
     write_tensors,
 )
 from flatsharp._compute.shipped import Shipped
 from flatsharp.files import PARTIAL, write_atomically
-from flatsharp.locations import working_folder
+from flatsharp.locations import SHIPPED, working_folder
 from flatsharp.training import RunSpec
 from flatsharp.training.identity import RECORDS
 from flatsharp.training.trainer import State
 
 FORMAT = 1
 UNFINISHED = ".unfinished.json"
-LAYER = Shipped(RECORDS)  # read on first use, and once in a process
+LAYER = Shipped(SHIPPED / RECORDS)  # read on first use, and once in a process
 
 
 class Store:
@@ -75,15 +76,23 @@ class Entry:
         self.weights_path = self.folder / "weights.safetensors"
         self.checkpoint_path = self.folder / "checkpoint.safetensors"
         self.measures_path = self.folder / "measures"
+        self._owner_path = self.measures_path / "weights.sha256"  # whose measures these are
 
     def record(self) -> dict[str, Any] | None:
         """The record of the finished training; None if it is absent or damaged."""
         with suppress(DamagedError, FileNotFoundError):
-            record = read_json(self.record_path)
-            size = record["weights_bytes"]
-            if not self.weights_path.exists() or self.weights_path.stat().st_size == size:
-                return record
+            return self._own_record()
         return None
+
+    def _own_record(self) -> dict[str, Any]:
+        """The record, if the weights and measures beside it are of the training that it tells of."""
+        record = read_json(self.record_path)
+        own = record.get("weights_sha256")  # an older record has none
+        if self.weights_path.exists() and own not in (None, stated_checksum(self.weights_path)):
+            raise DamagedError(f"{self.weights_path} is not of the training in {self.record_path}")
+        if self._owner_path.exists() and self._owner_path.read_text("latin-1") != own:
+            raise DamagedError(f"{self.measures_path} is not of the training in {self.record_path}")
+        return record
 
     def has_weights(self) -> bool:
         """Whether a new measure needs no training. A run outlives its weights, for its results."""
@@ -123,7 +132,9 @@ class Entry:
 
     def save_run(self, weights: State, record: dict[str, Any]) -> None:
         write_tensors(self.weights_path, weights)
-        write_json(self.record_path, record | {"weights_bytes": self.weights_path.stat().st_size})
+        size, checksum = self.weights_path.stat().st_size, stated_checksum(self.weights_path)
+        write_json(self.record_path, record | {"weights_bytes": size, "weights_sha256": checksum})
+        write_atomically(self._owner_path, str(checksum).encode())
         self.checkpoint_path.unlink(missing_ok=True)
 
     def save_measure(self, key: str, record: dict[str, Any]) -> None:
@@ -134,11 +145,11 @@ class Entry:
         write_json(self.folder / f"{key}{UNFINISHED}", {"values": values, "seconds": seconds})
 
     @contextmanager
-    def claimed(self, wait: bool, notify: Callable[[str], None]) -> Iterator[None]:
-        """Hold the run's lock, with damage set aside. Raises `filelock.Timeout` unless `wait`."""
+    def claimed(self, notify: Callable[[str], None]) -> Iterator[None]:
+        """Hold the run's lock, with damage set aside. Waits for whoever holds it now."""
         self.store.create()
         (self.store.root / "locks").mkdir(exist_ok=True)
-        with FileLock(self.store.root / "locks" / f"{self.run_id}.lock", -1 if wait else 0):
+        with FileLock(self.store.root / "locks" / f"{self.run_id}.lock"):
             self._repair(notify)
             yield
 
@@ -163,7 +174,7 @@ class Entry:
         ):
             # The measures go with the weights: another machine would retrain to other bits.
             with set_aside_if_damaged(self.folder):
-                read_json(self.record_path)
+                self._own_record()
                 self.weights()
                 self.checkpoint_path.unlink(missing_ok=True)
         with set_aside_if_damaged(self.checkpoint_path):

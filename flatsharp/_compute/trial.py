@@ -1,7 +1,7 @@
-"""Trying each network and each of a user's parts on a few examples, so that faults show now."""
+"""Trying each of a user's parts on a few examples, so that faults show before any training."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,51 +9,35 @@ from torch import Tensor
 
 from flatsharp._compute.evaluate import Subject, take
 from flatsharp._compute.jobs import Job
-from flatsharp._compute.store import Store
 from flatsharp.register import Part, PluginError
-from flatsharp.training import Trainer, network
-from flatsharp.training.identity import fetch
+from flatsharp.training import Trainer
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import as_inputs
-from flatsharp.training.trainer import initial_network
+from flatsharp.training.trainer import CPU, narrowed
 
 EXAMPLES = 16
-CPU = torch.device("cpu")
-
-
-def fetch_inputs(jobs: Sequence[Job], store: Store) -> None:
-    """Download the data, and the weights that trainings start from: a node may have no network."""
-    for job in jobs:
-        fetch(job.spec.data)
-    specs = (spec for job in jobs for spec in job.specs if spec.pretrained)
-    untrained = (spec for spec in specs if not store.entry(spec.run_id).has_weights())
-    for spec in {(spec.model, spec.pretrained): spec for spec in untrained}.values():
-        initial_network(spec, CPU)
 
 
 def try_parts(jobs: Iterable[Job]) -> None:
-    kinds: dict[object, Job] = {}
-    for job in (each for ladder in jobs for each in ladder.each):
-        spec, own = job.spec, tuple(probe for probe in job.probes if probe.part.file)
-        kind = (spec.data, spec.model, spec.width, spec.pretrained, spec.optimiser, spec.criterion)
-        kinds[*kind, spec.schedule, spec.criterion_options, spec.augment, repr(own)] = Job(
-            spec, own
-        )
-    for job in kinds.values():
+    runs = (job for ladder in jobs for job in ladder.each if any(p.file for p in job.parts))
+    for job in {_kind(job): job for job in runs}.values():
         for part in job.parts:
             if part.file and not part.file.is_file():
                 raise part.error("is out of the workers' reach; move it to a file under `plugins`")
         with torch.random.fork_rng([]):
-            if any(part.file for part in job.spec.parts):
-                _step(trainer := Trainer(job.spec.replace(compile=False), CPU))
-                model = trainer.model
-            else:
-                model = network(job.spec, CPU)
-        for probe in job.probes:
-            subject = Subject(job.spec, model.eval(), probe.view)
+            _step(trainer := Trainer(narrowed(job.spec).replace(compile=False), CPU))
+        for probe in (probe for probe in job.probes if probe.part.file):
+            view = dataclasses.replace(probe.view, match_loss=None)
+            subject = Subject(job.spec, trainer.model.eval(), view)
             subject.batches = [(x[:EXAMPLES], y[:EXAMPLES]) for x, y in subject.batches[:1]]
-            subject.view = dataclasses.replace(probe.view, match_loss=None)
             take(subject, [probe])
+
+
+def _kind(job: Job) -> object:
+    """Jobs of one kind use a user's parts in the same way."""
+    spec, own = job.spec, (probe for probe in job.probes if probe.part.file)
+    training = (spec.optimiser, spec.schedule, spec.criterion, spec.criterion_options, spec.augment)
+    return (spec.data, spec.model, spec.width, *training, *own)
 
 
 def _step(trainer: Trainer) -> None:
@@ -71,16 +55,16 @@ def _step(trainer: Trainer) -> None:
     if not isinstance(outputs, Tensor) or outputs.shape != wanted:
         found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise model.error(f"gives {found}, where outputs of shape {wanted} are needed")
+    # A ladder goes back over an epoch, so the step is taken twice, from one checkpoint.
     with _blaming(optimiser if optimiser.file else model, "in a training step and its checkpoint"):
         start, ends = trainer.state(), []
         for _ in range(2):
-            for shift in range(3):
-                trainer.advance(x.clone(), y.roll(shift, 0))
+            trainer.advance(x.clone(), y)
             ends.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
             trainer.restore(trainer.state())
             trainer.restore(start)
         if not torch.allclose(ends[0], ends[1], atol=1e-6, equal_nan=True):
-            raise ValueError("the same steps gave other weights; keep all state in `state_dict()`")
+            raise ValueError("the same step gave other weights; keep all state in `state_dict()`")
 
 
 @contextmanager

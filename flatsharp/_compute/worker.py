@@ -71,16 +71,14 @@ def main() -> None:
 
     last_report = 0.0
 
-    def on_progress(trained: float, measured: float) -> None:
+    def on_progress(share: float) -> None:
         nonlocal last_report
         if time.monotonic() - last_report > 0.5:
-            reply(progress=max(trained, measured) if trained in (0, 1) else trained)
+            reply(share=share)
             last_report = time.monotonic()
 
     threading.Thread(target=listen, daemon=True).start()
     configure_torch()
-    from filelock import Timeout
-
     from flatsharp._compute.devices import gpus
     from flatsharp._compute.jobs import Job, perform
     from flatsharp._compute.store import Store
@@ -90,16 +88,13 @@ def main() -> None:
         try:
             gpus(use=True)
             job, store = Job.from_json(request["job"]), Store(request["store"])
-            seconds, wait = request["checkpoint_seconds"], request["wait"]
-            perform(job, store, seconds, wait, on_progress, lambda text: reply(notice=text))
-        except Timeout:
-            reply(end="busy")
+            perform(job, store, request["checkpoint_seconds"], on_progress)
         except Exception as error:
             if not isinstance(error, ValueError | OSError):
                 traceback.print_exc()
-            reply(end="failed", error=str(error) or type(error).__name__)
+            reply(error=str(error) or type(error).__name__)
         else:
-            reply(end="done")
+            reply(share=1, done=True)
 
 
 if __name__ == "__main__":

@@ -101,12 +101,11 @@ class Study:
         keys |= recipe.model_dump(include={"train_per_class"}, exclude_none=True)
         part, chosen = register.dataset.get(dataset), known[one_of("condition", condition, known)]
         data = (Registered if part and part.file else Images)(dataset, **keys)
-        own: dict[str, Any] = {
-            "width": recipe.width or register.model[model].width,
-            "pretrained": recipe.pretrained,
-        }
-        own |= chosen.changes(recipe)
-        return RunSpec(data, model, **own, name=condition, control=chosen.control)
+        width = recipe.width or register.model[model].width
+        shared: dict[str, Any] = {"width": width, "pretrained": recipe.pretrained}
+        usual = RunSpec(data, model, **shared | known["baseline"].changes(recipe)).usual
+        own = shared | chosen.changes(recipe)
+        return RunSpec(data, model, **own, name=condition, control=chosen.control, usual=usual)
 
     def can_augment(self, *pair: str) -> bool:
         part = register.dataset.get((pair or self.profile.main)[0])

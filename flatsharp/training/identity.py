@@ -7,17 +7,16 @@ run up or to say how long it would take.
 import hashlib
 import json
 import warnings
-from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from flatsharp import register
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.errors import DataWarning
-from flatsharp.locations import SHIPPED
 from flatsharp.training.tasks import DataSpec, Facts, Images, Registered, load_task
 
-RECORDS = SHIPPED / "paper/laptop/records"
+RECORDS = Path("paper/laptop/records")  # among the shipped files
 
 
 def fingerprint(identity: dict[str, Any]) -> str:
@@ -78,7 +77,7 @@ def _published(data: Images) -> Facts:
 def recorded(data: DataSpec) -> Facts | None:
     """The facts of `data` when the shipped runs were trained on it."""
     if isinstance(data, Images | Registered) and (entry := _manifest().get(data_key(data))):
-        return replace(Facts(**entry["facts"]), shape=tuple(entry["facts"]["shape"]))
+        return Facts(**entry["facts"] | {"shape": tuple(entry["facts"]["shape"])})
     return None
 
 
@@ -95,11 +94,14 @@ def data_key(data: Images | Registered) -> str:
 
 @cache
 def _manifest() -> dict[str, Any]:
+    from flatsharp.locations import SHIPPED  # here, since training by itself needs no YAML
+
+    path = SHIPPED / RECORDS / "data.json"
     try:
-        content = json.loads((RECORDS / "data.json").read_bytes())
+        content = json.loads(path.read_bytes())
         if content["checksum"] == fingerprint(content["data"]):
             return content["data"]
     except (OSError, ValueError, KeyError, TypeError):
         pass
-    warnings.warn(f"{RECORDS / 'data.json'} is damaged, and not used", DataWarning, stacklevel=1)
+    warnings.warn(f"{path} is damaged, and not used", DataWarning, stacklevel=1)
     return {}

@@ -7,8 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
+from torch import nn
+
 from flatsharp import register
 from flatsharp.errors import one_of, positive_number, whole_number
+from flatsharp.models import build_model
 from flatsharp.models.pretrained import IMAGENET
 from flatsharp.register import Part
 from flatsharp.training.identity import facts, fingerprint
@@ -17,6 +20,8 @@ from flatsharp.training.tasks import DataSpec, Registered, Task, load_task
 RECIPE_VERSION = 1  # raise it with any change that alters the weights of an existing spec
 
 _DATA_KINDS = {kind.__name__: kind for kind in get_args(DataSpec)}
+# Besides the regularisers, these make a condition. Sweeps of any other setting keep its name.
+_METHOD = ("optimiser", "momentum", "schedule", "criterion_options")
 
 
 @dataclass(frozen=True)
@@ -55,24 +60,46 @@ class RunSpec:
     name: str | None = dataclasses.field(default=None, compare=False)
     control: str = dataclasses.field(default="baseline", compare=False)
     named_for: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    # The baseline's method: by default, that of the spec that this one was first copied from.
+    usual: dict[str, str] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not hasattr(self.data, "load"):
-            raise TypeError(f"data must be one of {', '.join(_DATA_KINDS)}, not {self.data!r}")
-        check_choices(self)
-        for key, least in {"width": 1, "epochs": 0, "batch_size": 1, "loss_checks": 1}.items():
-            whole_number(key, getattr(self, key), least)
-        for key in ("learning_rate", "momentum", "weight_decay", "rho", "label_noise"):
-            positive_number(key, getattr(self, key), or_zero=True)
+        self._check()
         given = dict(self.criterion_options)
         settings = self.parts[2].settings(given)
         changed = sorted(k for k in given if (k, settings[k]) not in self.parts[2].defaults.items())
         options = tuple((key, _frozen(key, settings[key])) for key in changed)
+        vars(self).update(criterion_options=options)
+        method = {key: str(getattr(self, key)) for key in _METHOD}
         strengths = map(float, (self.augment, self.weight_decay, self.rho, self.adaptive))
-        regularisers = repr((self.optimiser, self.criterion, *strengths))
-        if self.named_for not in (None, regularisers):  # a copy with others is another condition
+        settings_named = repr((self.criterion, *method.values(), *strengths))
+        if self.named_for not in (None, settings_named):  # a copy with others is another condition
             vars(self).update(name=None, control="baseline")
-        vars(self).update(criterion_options=options, named_for=self.name and regularisers)
+        vars(self).update(named_for=self.name and settings_named, usual=self.usual or method)
+
+    def _check(self) -> None:
+        if not hasattr(self.data, "load"):
+            raise TypeError(f"data must be one of {', '.join(_DATA_KINDS)}, not {self.data!r}")
+        check_choices(self)
+        for key in ("width", "batch_size", "loss_checks"):
+            whole_number(key, getattr(self, key))
+        for key in ("epochs", "seed", "label_noise_seed"):
+            whole_number(key, getattr(self, key), least=0)
+        for key in ("momentum", "weight_decay", "rho", "label_noise"):
+            positive_number(key, getattr(self, key), or_zero=True)
+        positive_number("learning_rate", self.learning_rate)
+        if self.stop_at_loss is not None:
+            positive_number("stop_at_loss", self.stop_at_loss)
+        if self.label_noise > 1:
+            raise ValueError(f"label_noise is a share, of at most 1, not {self.label_noise}")
+        if self.momentum >= 1:
+            raise ValueError(f"momentum must be under 1, not {self.momentum}")
+        self.parts[0].checked("width", self.width)
+        if self.batch_size == 1:
+            data, width = facts(self.data), min(self.width, self.parts[0].width)
+            layers = build_model(self.model, data.shape, data.outputs, width).modules()
+            if any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for each in layers):
+                raise ValueError(f"batch_size must be at least 2, for {self.model}'s batch norm")
         if self.augment and self.parts[3:] and not self.parts[3].augmentation:
             raise self.parts[3].error("has no augmentation; declare one with `augmentation=`")
 
@@ -84,7 +111,7 @@ class RunSpec:
         return [*found, register.criterion.find(self.criterion), *own]
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. With another regulariser, it is no longer the named condition."""
+        """A changed copy. With another regulariser or method, it is no longer the named condition."""
         if "name" in changes:
             changes["named_for"] = None
         return dataclasses.replace(self, **changes)
@@ -92,18 +119,26 @@ class RunSpec:
     @property
     def condition(self) -> str:
         """The profile's name for this run; for a spec made by hand, the list of what is on."""
-        on = {self.criterion: self.criterion != "plain", "augment": self.augment}
+        method = {
+            "optimiser": self.optimiser,
+            "momentum": f"momentum_{self.momentum:g}",
+            "schedule": self.schedule,
+            "criterion_options": "_".join(f"{k}_{v}" for k, v in self.criterion_options),
+        }
+        on = {self.criterion: self.criterion != "plain"}
+        on |= {method[k]: str(getattr(self, k)) != usual for k, usual in (self.usual or {}).items()}
+        on |= {"augment": self.augment}
         on |= {
             "weight_decay": self.weight_decay > 0,
             "asam" if self.adaptive else "sam": self.rho > 0,
         }
-        return self.name or "_".join(word for word in on if on[word]) or "baseline"
+        return self.name or "_".join(word for word in on if word and on[word]) or "baseline"
 
     @property
     def run_id(self) -> str:
         """A hash of the training data's content and of every setting that has an effect."""
         data = facts(self.data)
-        idle = {"data", "pretrained", "name", "control", "named_for"}
+        idle = {"data", "pretrained", "name", "control", "named_for", "usual"}
         idle |= {"loss_checks"} if self.stop_at_loss is None else set()
         idle |= set() if self.rho else {"sam_batch_norm", "adaptive"}
         idle |= set() if self.label_noise else {"label_noise_seed"}

@@ -11,7 +11,7 @@ from torch import Tensor
 from flatsharp import register
 from flatsharp.data.augment import Augmentation, PadCrop, ResizedCrop
 from flatsharp.data.split import ImageSet, Split, first_of_each_class
-from flatsharp.errors import one_of
+from flatsharp.errors import one_of, positive_number, whole_number
 from flatsharp.toy import OBJECTIVES
 from flatsharp.training.registered import augmentation_of, splits_of
 from flatsharp.training.streams import stream
@@ -71,6 +71,8 @@ class Task:
         """
         if not share:
             return self
+        if self.loss == "mse":
+            raise ValueError("label_noise needs classes, and this data has none; set it to 0")
         generator, true = stream(seed, "labels"), self.train.targets
         redraw = torch.rand(len(true), generator=generator) < share
         random = torch.randint(self.outputs, true.shape, generator=generator)
@@ -172,6 +174,11 @@ class Circles:
     points: int = 100
     name: str = "circles"
 
+    def __post_init__(self) -> None:
+        whole_number("points", self.points, least=2)
+        if positive_number("factor", self.factor) >= 1:
+            raise ValueError(f"factor must be under 1, not {self.factor}")
+
     def load(self) -> Task:
         from sklearn.datasets import make_circles
 
@@ -195,6 +202,7 @@ class ToyData:
 
     def __post_init__(self) -> None:
         one_of("objective", self.name, OBJECTIVES)
+        whole_number("points", self.points, least=2)
 
     def sample(self, split: str) -> tuple[Tensor, Tensor]:
         """The points and the raw values of "train" or "test"."""

@@ -3,7 +3,9 @@
 import io
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, cast
 
 import torch
@@ -22,6 +24,10 @@ from flatsharp.training.tasks import as_inputs
 
 State = dict[str, Tensor]
 Outcome = Literal["finished", "diverged", "missed_target"]
+
+CPU = torch.device("cpu")
+COPIES = 3  # of the weights, in training: themselves, their gradients and a momentum
+LARGE_BYTES = 50e6
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,46 @@ def initial_network(spec: RunSpec, device: torch.device) -> nn.Module:
     return model
 
 
+def weights_bytes(spec: RunSpec) -> int:
+    """The size of the run's network, without building one that may not fit in memory."""
+    return _weights_bytes(architecture(spec), spec.parts[0].version)
+
+
+def architecture(spec: RunSpec) -> RunSpec:
+    """The spec, less all that has no bearing on its network or on the time of a pass."""
+    bare = RunSpec(spec.data, spec.model, spec.width, 1, spec.batch_size, 1)
+    return bare.replace(pretrained=spec.pretrained, precision=spec.precision)
+
+
+@cache
+def _weights_bytes(spec: RunSpec, version: object) -> int:
+    model = None
+    if spec.width > spec.parts[0].width:
+        facts(spec.data)  # now, or the data too would be made without values
+        with suppress(Exception), torch.device("meta") as meta:  # a user's model may refuse
+            model = network(spec, meta)
+    return sum(value.nbytes for value in (model or network(spec, CPU)).state_dict().values())
+
+
+def narrowed(spec: RunSpec) -> RunSpec:
+    """For a timing or a trial: the spec, at its model's usual width if it is wider and large."""
+    usual = spec.parts[0].width
+    large = spec.width > usual and weights_bytes(spec) > LARGE_BYTES
+    return spec.replace(width=usual) if large else spec
+
+
+def check_memory(spec: RunSpec) -> None:
+    """Refuse a width at which this machine cannot hold the weights."""
+    if narrowed(spec) is not spec:
+        try:  # memory that is never touched costs nothing
+            torch.UntypedStorage(size := COPIES * weights_bytes(spec))
+        except RuntimeError:
+            raise ValueError(
+                f"{spec.model} at width {spec.width:,} needs over {size / 1e9:,.1f} GB to train, "
+                "which this machine cannot give; lower `width`"
+            ) from None
+
+
 def _compiled(model: nn.Module) -> nn.Module:
     """Left to itself, torch gives up compiling after eight variants of one function, counted over
     all earlier runs, and picks its kernels by the shapes that it has met so far."""
@@ -81,6 +127,7 @@ class Trainer:
     """A run's model, optimiser and data, on one device."""
 
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
+        check_memory(spec)
         self.spec, self.device, self.task = spec, device, spec.task()
         self.inputs = self.task.train.inputs.to(device)
         self.targets = self.task.train.targets.to(device)

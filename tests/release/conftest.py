@@ -1,8 +1,8 @@
-"""Release cf4f24a, as the two promises to users see it.
+"""Release cf4f24a, whose store must open and whose runs must keep their bits.
 
 The fixture holds the release's package, notebooks, profiles and manual, and what its
 `flatsharp reproduce --profile smoke` wrote: the store without weights, and the CSV files.
-Never rewrite it: if a test here fails, a user's program or store has broken.
+Never rewrite it: if a test here fails, a user's store has broken.
 """
 
 import os
@@ -27,11 +27,6 @@ def unpack(archive, folder):
 def release(tmp_path_factory):
     archive = PROJECT / "tests" / "fixtures" / "release-cf4f24a.tar.xz"
     return unpack(archive, tmp_path_factory.mktemp("release"))
-
-
-@pytest.fixture(scope="session")
-def laptop_records(tmp_path_factory):
-    return unpack(PROJECT / "paper" / "laptop" / "records.tar.xz", tmp_path_factory.mktemp("runs"))
 
 
 @pytest.fixture(scope="session")

@@ -1,31 +1,40 @@
-"""The run ids and measure keys that the release stored are the ones that are asked for today."""
+"""The run ids and measure keys that the release stored are the ones that are made today."""
 
-import re
+from flatsharp._compute.jobs import Job, missing_jobs
+from flatsharp._compute.probe import Probe, View
+from flatsharp._compute.records import read_json
+from flatsharp._compute.store import LAYER, Store
+from flatsharp._plugins import load_plugins
+from flatsharp.locations import SHIPPED
+from flatsharp.training import Images, Registered, RunSpec, identity
 
-from flatsharp.cli import main
-
-
-def lacking(profile, store, capsys):
-    """The notebooks that would train something, and how many stored runs would be measured."""
-    assert main(["reproduce", "--profile", profile, "--store", str(store), "--dry-run"]) == 0
-    output = capsys.readouterr().out
-    rows = [line.split() for line in output.splitlines() if re.match(r" *\d\d_", line)]
-    stored, to_train = (sum(int(row[column]) for row in rows) for column in (4, 6))
-    to_measure = int(re.search(r"(\d+) to measure", output)[1])
-    assert stored > 100
-    return {row[0][3:] for row in rows if int(row[6])}, to_measure - to_train
+PARTS = sorted(SHIPPED.glob("notebooks/parts/*.py"))
 
 
-def test_the_smoke_store(release, capsys, monkeypatch):
-    monkeypatch.setenv("FLATSHARP_STORE", "")
-    untrained, unmeasured = lacking("smoke", release / "runs", capsys)
-    assert untrained <= {"minima"}  # the release had no such section
-    assert unmeasured == 0
+def asked_for(record, measures):
+    """The job that asks for these stored measures."""
+    spec, probes = RunSpec.from_json(record["spec"]), []
+    for stored in measures:
+        view = dict(stored["view"])
+        per_class = view.pop("per_class")
+        view = View(**view, examples=per_class and per_class * identity.facts(spec.data).outputs)
+        probes.append(Probe(stored["measure"], "column", view, stored["options"]))
+    return Job(spec, tuple(probes))
 
 
-def test_the_laptop_records(laptop_records, real_data, capsys, monkeypatch):
-    monkeypatch.setenv("FLATSHARP_STORE", "")
+def test_the_smoke_store(release):
+    load_plugins(PARTS)
+    jobs = [
+        asked_for(read_json(run / "run.json"), map(read_json, run.glob("measures/*.json")))
+        for run in release.glob("runs/runs/*")
+    ]
+    assert len(jobs) > 100 and sum(len(job.probes) for job in jobs) > 1000
+    assert missing_jobs([job for job in jobs if job.probes], Store(release / "runs")) == []
+
+
+def test_the_shipped_facts_are_those_of_the_real_data(real_data, monkeypatch):
     monkeypatch.setenv("FLATSHARP_DATA", str(real_data))
-    untrained, unmeasured = lacking("laptop", laptop_records, capsys)
-    assert not untrained
-    assert unmeasured == 0
+    load_plugins(PARTS)
+    specs = (RunSpec.from_json(run.record()["spec"]) for run in LAYER.runs.values())
+    for data in {spec.data for spec in specs if isinstance(spec.data, Images | Registered)}:
+        assert vars(data.load().facts) == vars(identity.recorded(data))

@@ -13,11 +13,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from flatsharp._compute.jobs import Job, merge, perform
-from flatsharp._compute.local import JobError
+from flatsharp._compute.jobs import Job, JobError, merge, perform
+from flatsharp._compute.probe import Probe, View
 from flatsharp._compute.slurm import SlurmExecutor
 from flatsharp._compute.store import Store
-from flatsharp.study.probes import Probe, View
 from flatsharp.study.profile import Slurm
 from flatsharp.training import Circles, RunSpec
 

@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 
 from flatsharp._compute import packing, sbatch, slurm
 from flatsharp._compute.estimate import Estimate
-from flatsharp._compute.jobs import Job, perform
-from flatsharp._compute.local import JobError
+from flatsharp._compute.jobs import Job, JobError, perform
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.sbatch import largest_array
 from flatsharp._compute.slurm import MAX_IDLE_TRIES, SlurmExecutor
-from flatsharp._compute.store import Store
+from flatsharp._compute.store import Entry, Store
 from flatsharp._compute.trial import try_parts
 from flatsharp._compute.worker import ENVIRONMENT
 from flatsharp.models.pretrained import torchvision_network
-from flatsharp.study.probes import Probe
 from flatsharp.study.profile import Slurm
 from flatsharp.training import Circles, Images, RunSpec
 
@@ -178,11 +177,14 @@ def test_tries_that_save_part_of_a_landscape_are_not(cluster):
     perform(Job(SPECS[0]), cluster.store, 60)
 
     def time_out():
-        def stop(trained, measured):
+        def save_and_stop(*given):
+            save(*given)
             raise TimeoutError
 
-        with pytest.raises(TimeoutError):
-            perform(job, cluster.store, 0, on_progress=stop)
+        save = Entry.save_unfinished
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(Entry, "save_unfinished", save_and_stop)
+            perform(job, cluster.store, 0)
         cluster.drop()
 
     def finish():
@@ -225,12 +227,17 @@ def test_a_pack_that_saves_nothing_is_bounded(cluster):
         executor.wait(SPECS)
 
 
+class Numbered(int):
+    spec = None
+
+
 @given(st.lists(st.floats(0, 5000), max_size=60), st.integers(1, 200), st.integers(1, 8))
 def test_packs_hold_each_job_once_and_fit_their_time(seconds, minutes, concurrency):
     settings = Slurm(gpus=1, minutes=minutes, concurrency=concurrency)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "estimate", lambda i, *_: Estimate(seconds[i], 0, 0, 1, seconds[i]))
-        packs = packing.pack(range(len(seconds)), None, settings)
+        patch.setattr(packing, "estimate", lambda i, *_: Estimate(seconds[i], seconds[i], 0))
+        patch.setattr(packing, "weights_bytes", lambda spec: 1)
+        packs = packing.pack([*map(Numbered, range(len(seconds)))], None, settings)
     assert sorted(job for pack in packs for job in pack.jobs) == [*range(len(seconds))]
     for jobs, gpu in packs:
         assert all((seconds[job] > 3600) == gpu for job in jobs)

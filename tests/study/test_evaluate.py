@@ -8,11 +8,11 @@ from torch.nn.functional import cross_entropy
 import flatsharp
 from flatsharp._compute.evaluate import evaluate
 from flatsharp._compute.jobs import Job, perform, stored_model
+from flatsharp._compute.probe import Probe, View
 from flatsharp._compute.store import Store
 from flatsharp._plugins import load_plugins
 from flatsharp.data import corruption_set, load_images
 from flatsharp.locations import SHIPPED_PLUGINS
-from flatsharp.study.probes import Probe, View
 from flatsharp.study.results import disagreement, results_frame
 from flatsharp.training import Circles, Images, RunSpec
 

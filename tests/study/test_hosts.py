@@ -10,10 +10,10 @@ from flatsharp import register
 from flatsharp._compute.devices import gpus
 from flatsharp._compute.jobs import Job
 from flatsharp._compute.local import LocalExecutor
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.store import Store
 from flatsharp._plugins import load_plugins
 from flatsharp.sections.dry_run import print_plan
-from flatsharp.study.probes import Probe
 from flatsharp.study.profile import Slurm
 from flatsharp.training import Circles, RunSpec, train
 
@@ -95,13 +95,14 @@ def test_a_card_that_has_no_kernels_is_found_by_using_it(machine, monkeypatch):
         gpus(use=True)
 
 
-def test_the_cards_in_use_are_named(machine, tmp_path, capsys):
+def test_the_cards_in_use_are_named(machine, tmp_path, capfd):
     machine("A100, 580.65", cards=["A100"] * 3)
-    LocalExecutor([Job(SPEC), Job(SPEC.replace(seed=1))], Store(tmp_path), 60, None)
-    assert capsys.readouterr().err == "computing on 2 x A100, 2 worker(s)\n"
+    LocalExecutor([Job(SPEC), Job(SPEC.replace(seed=1))], Store(tmp_path), 60, None).__exit__()
+    assert "on 2 x A100, 2 worker(s)" in capfd.readouterr().err
 
 
-def test_a_worker_undoes_a_containers_settings_and_frees_its_input(tmp_path, monkeypatch, capsys):
+def test_a_worker_undoes_a_containers_settings_and_frees_its_input(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("FLATSHARP_THREADS", "2")
     for name in (
         "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
         "NVIDIA_TF32_OVERRIDE",
@@ -117,7 +118,8 @@ def test_a_worker_undoes_a_containers_settings_and_frees_its_input(tmp_path, mon
         executor.wait([SPEC])
     seen = store.entry(SPEC.run_id).measure(probe.key(SPEC))["detail"]
     assert seen == {"input": "", "tf32": False, "nvidia": "0", "uncompiled": False}
-    assert capsys.readouterr().err.startswith("computing on the CPU, 1 worker")
+    assert store.entry(SPEC.run_id).record()["provenance"]["threads"] == 2
+    assert "on the CPU, 1 worker(s): 1.0/1 runs" in capfd.readouterr().err
 
 
 def test_compilation_depends_on_neither_earlier_runs_nor_where_a_run_resumes(monkeypatch):

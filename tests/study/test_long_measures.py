@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from flatsharp._compute.evaluate import Subject
 from flatsharp._compute.jobs import Job, perform, stored_model
+from flatsharp._compute.probe import Probe, View
 from flatsharp._compute.store import Store
 from flatsharp.measures import loss_landscape
 from flatsharp.measures._objective.objective import Objective
-from flatsharp.study.probes import Probe, View
 from flatsharp.training import Images, RunSpec
 
 SPEC = RunSpec(Images("digits", None, 2, 2), "mlp", 4, 1, 10, 0.1, augment=True)

@@ -1,6 +1,7 @@
 """A user's own parts: declared once, identified by their file, and tried before any training."""
 
 import dataclasses
+import json
 import sys
 import textwrap
 
@@ -11,15 +12,15 @@ import torch
 import flatsharp
 from flatsharp import register
 from flatsharp._compute.jobs import Job, merge, perform
+from flatsharp._compute.probe import Probe
 from flatsharp._compute.store import Store
 from flatsharp._compute.trial import try_parts
 from flatsharp._plugins import load_plugins
 from flatsharp.report import label, paired_cells, summarise
-from flatsharp.study.probes import Probe
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.results import results_frame
 from flatsharp.study.study import Study
-from flatsharp.training import Circles, Registered, RunSpec, ToyData, load_task, train
+from flatsharp.training import Circles, Images, Registered, RunSpec, ToyData, load_task, train
 
 PROFILE = """
 plugins: [parts.py]
@@ -177,11 +178,28 @@ def test_a_schedule_needs_the_optimisers_rate(project):
         train(study.spec("own").replace(schedule="cosine"))
 
 
+def test_only_the_baselines_method_is_named_baseline():
+    study = Study(load_profile({"extends": "smoke", "training": {"optimiser": "adam"}}))
+    for base in (study.baseline(), study.spec("baseline")):
+        swept = base.replace(label_noise=0.5, learning_rate=1, batch_size=7, width=3, epochs=9)
+        assert swept.condition == "baseline"
+        for name, change in {
+            "adamw": {"optimiser": "adamw"},
+            "sgd_sam": {"optimiser": "sgd", "rho": 0.1},
+            "cosine": {"schedule": "cosine"},
+            "momentum_0.5": {"momentum": 0.5},
+            "asam": {"rho": 0.5, "adaptive": True},
+            "fam_strength_2.0": {"criterion": "fam", "criterion_options": {"strength": 2}},
+        }.items():
+            spec = base.replace(**change).replace(seed=1)
+            assert RunSpec.from_json(json.loads(json.dumps(spec.to_json()))).condition == name
+
+
 def test_a_copy_keeps_its_conditions_name_only_with_its_regularisers(project):
     spec = project().spec("own_sam")
     for copy in (dataclasses.replace, RunSpec.replace):
         assert (copy(spec, seed=3).condition, copy(spec, seed=3).control) == ("own_sam", "own")
-        assert (copy(spec, rho=0).condition, copy(spec, rho=0).control) == ("baseline", "baseline")
+        assert (copy(spec, rho=0).condition, copy(spec, rho=0).control) == ("opt", "baseline")
     assert spec.replace(rho=1, name="wide").replace(seed=1).condition == "wide"
 
 
@@ -331,6 +349,13 @@ def test_a_part_from_a_cell_serves_the_library_but_no_worker(project):
         ({"sam_batch_norm": "both"}, "did you mean 'both_passes'"),
         ({"augment": "no"}, "augment must be True or False"),
         ({"rho": -0.05}, "rho must be finite and at least 0"),
+        ({"label_noise": 1.1}, "label_noise is a share"),
+        ({"seed": -1}, "seed must be at least 0"),
+        ({"label_noise_seed": 0.5}, "label_noise_seed must be a whole number"),
+        ({"stop_at_loss": 0}, "stop_at_loss must be finite and above 0"),
+        ({"learning_rate": 0}, "learning_rate must be finite and above 0"),
+        ({"momentum": 1}, "momentum must be under 1"),
+        ({"data": Images("digits"), "model": "vgg19", "batch_size": 1}, "vgg19's batch norm"),
         ({"data": "digits"}, "data must be one of Images"),
     ],
 )
@@ -345,6 +370,12 @@ def test_so_is_one_in_the_data_or_a_probe():
         (lambda: ToyData("boot", 4), "did you mean 'booth'"),
         (lambda: study.probe("loss", split="valid"), "unknown split 'valid'"),
         (lambda: study.probe("loss").variant("x", labels="real"), "unknown labels 'real'"),
+        (lambda: ToyData("booth", 1), "points must be at least 2"),
+        (lambda: Circles(1), "factor must be under 1"),
+        (lambda: Circles(0), "factor must be finite and above 0"),
+        (lambda: study.probe("loss").variant("x", rescale=0), "rescale must be"),
+        (lambda: study.probe("loss").variant("x", match_loss=-1), "match_loss must be"),
+        (lambda: study.probe("loss").variant("x", examples=0), "examples must be"),
         (lambda: study.probe("ece", bin=3), "did you mean 'bins'"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -107,7 +107,7 @@ def test_damaged_records_are_named_and_not_used(layer, name):
 
 
 def test_edited_facts_are_named_and_not_used(tmp_path, monkeypatch):
-    text = (identity.RECORDS / "data.json").read_text()
+    text = (LAYER.folder / "data.json").read_text()
     (tmp_path / "data.json").write_text(text.replace("50000", "50001"))
     monkeypatch.setattr(identity, "RECORDS", tmp_path)
     identity._manifest.cache_clear()
@@ -117,7 +117,7 @@ def test_edited_facts_are_named_and_not_used(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_other_data_on_disk_is_trained_on_anew(layer, monkeypatch, split):
-    shutil.copy(identity.RECORDS / "data.json", layer)
+    shutil.copy(LAYER.folder / "data.json", layer)
     monkeypatch.setattr(identity, "RECORDS", layer)
     monkeypatch.setattr(ship_data, "MANIFEST", layer / "data.json")
     ship_data.add(SPEC.data)

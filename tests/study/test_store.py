@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from flatsharp import register
 from flatsharp._compute import jobs
 from flatsharp._compute.jobs import Job, missing_jobs, perform
+from flatsharp._compute.probe import Probe, View
+from flatsharp._compute.records import write_json
 from flatsharp._compute.store import Store
-from flatsharp.study.probes import ALL_MEASURES, Probe, View
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.results import results_frame
 from flatsharp.study.study import Study
@@ -61,8 +63,9 @@ def test_every_setting_with_an_effect_is_in_the_id():
         "criterion": "plain",
         "criterion_options": {"strength": 2},
         "loss_checks": 2,
+        "adaptive": True,
     }
-    assert changes.keys() | {"name", "control", "named_for"} == {
+    assert changes.keys() | {"name", "control", "named_for", "usual"} == {
         field.name for field in dataclasses.fields(RunSpec)
     }
     base = DIGITS.replace(label_noise=0.1, criterion="fam", stop_at_loss=0.2)
@@ -73,7 +76,7 @@ def test_every_setting_with_an_effect_is_in_the_id():
 def test_settings_without_an_effect_share_the_run():
     base = DIGITS.replace(rho=0.0, learning_rate=1.0)
     other = base.replace(rho=0, learning_rate=1, sam_batch_norm="both_passes", label_noise_seed=4)
-    other = other.replace(loss_checks=3, name="mine", control="sam")
+    other = other.replace(loss_checks=3, adaptive=True, name="mine", control="sam")
     assert other.run_id == base.run_id
     assert (
         base.replace(data=Images("digits", train_per_class=2, test_per_class=1)).run_id
@@ -96,7 +99,7 @@ def test_a_new_or_corrected_measure_retrains_nothing(store, monkeypatch):
     assert Job(SPEC, (LOSS, FISHER)).missing(store) is None
 
     monkeypatch.setitem(
-        ALL_MEASURES.parts, "loss", dataclasses.replace(ALL_MEASURES["loss"], version=99)
+        register.measure.parts, "loss", dataclasses.replace(register.measure["loss"], version=99)
     )
     assert Job(SPEC, (LOSS, FISHER)).missing(store) == Job(SPEC, (LOSS,))
     perform(Job(SPEC, (LOSS,)), store, 60)
@@ -140,6 +143,26 @@ def test_damage_found_while_measuring_leaves_no_column_empty(store):
     runs = Study(load_profile("smoke"), store=store).results([SPEC], [LOSS, FISHER])
     assert runs.loss[0] == expected
     assert runs.fisher_rao[0] > 0
+
+
+@pytest.mark.parametrize("case", ["bound", "older", "no weights"])
+def test_the_record_of_another_training_is_not_taken_for_these_weights(store, tmp_path, case):
+    perform(Job(SPEC, (LOSS,)), store, 60)
+    entry, other = store.entry(SPEC.run_id), Store(tmp_path / "other").entry(SPEC.run_id)
+    record, notices = entry.record(), []
+    other.save_run(
+        {key: 2 * value for key, value in entry.weights().items()}, record | {"epochs": 9}
+    )
+    shutil.copy(other.record_path, entry.record_path)
+    if case == "older":
+        del record["weights_sha256"]
+        write_json(entry.record_path, record | {"epochs": 9})
+    elif case == "no weights":
+        entry.weights_path.unlink()
+    (job,) = missing_jobs([Job(SPEC, (LOSS,))], store)
+    perform(job, store, 60, notify=notices.append)
+    assert ["is not of the training in" in notice for notice in notices] == [True]
+    assert entry.record()["epochs"] == 2
 
 
 def test_a_run_without_weights_keeps_its_results(store, monkeypatch):

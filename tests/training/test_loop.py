@@ -75,6 +75,22 @@ def test_training_equals_a_textbook_loop(schedule, rho):
     torch.testing.assert_close(train(spec, CPU).weights, expected, atol=2e-5, rtol=1e-4)
 
 
+def test_an_adaptive_step_moves_each_weight_by_its_own_size():
+    spec = TOY.replace(optimiser="sgd", epochs=1, rho=0.5, adaptive=True, learning_rate=1e-5)
+    model, data = network(spec, CPU), spec.task().train
+    weights = dict(model.named_parameters())
+
+    def slopes(at):
+        loss = functional.mse_loss(torch.func.functional_call(model, at, data.inputs), data.targets)
+        return dict(zip(at, torch.autograd.grad(loss, [*at.values()]), strict=True))
+
+    first, size = slopes(weights), {k: w.detach().abs() + 0.01 for k, w in weights.items()}
+    norm = torch.cat([(size[k] * first[k]).flatten() for k in weights]).norm()
+    second = slopes({k: w + 0.5 * size[k] ** 2 * first[k] / norm for k, w in weights.items()})
+    expected = {k: w.detach() - 1e-5 * second[k] for k, w in weights.items()}
+    torch.testing.assert_close(train(spec, CPU).weights, expected, atol=1e-7, rtol=1e-6)
+
+
 def test_a_channels_last_step_is_plain_sgd():
     trainer = Trainer(BASE.replace(weight_decay=0.1), CPU)
     weights = list(trainer.model.parameters())

@@ -89,6 +89,22 @@ def test_the_store_trains_a_ladder_once_and_resumes_it(tmp_path, monkeypatch):
     assert results_frame(specs, [LOSS], store).equals(results_frame(specs, [LOSS], apart))
 
 
+def test_a_rung_is_measured_before_the_next_is_trained(tmp_path):
+    jobs_ = [Job(CIRCLES.replace(stop_at_loss=loss), (LOSS,)) for loss in (0.5, 0.1, 0.02)]
+    store, seen = Store(tmp_path), set()
+
+    def look(share):
+        stored = [store.entry(job.spec.run_id).has_weights() for job in jobs_]
+        assert stored == [job.missing(store) is None for job in jobs_]  # so a kill loses no rung
+        seen.add(sum(stored))
+
+    perform(merge(jobs_)[0], store, 60, look)
+    assert seen == {0, 1, 2}
+    for job in jobs_:
+        alone, stored = train(job.spec, CPU).weights, store.entry(job.spec.run_id).weights()
+        assert all(torch.equal(alone[key], stored[key]) for key in alone)
+
+
 def test_the_curve_is_the_mean_over_an_epochs_batches():
     spec = CIRCLES.replace(epochs=3, batch_size=15)
     trainer, expected = Trainer(spec, CPU), []
