@@ -5,16 +5,13 @@ BIN := .venv/bin
 READY := .venv/.ready
 RESULTS = --profile "$(PROFILE)" $(if $(SEEDS),--seeds "$(SEEDS)")
 
-.PHONY: reproduce paper readme lab test test-slurm lint benchmark gpu-check full-scale setup
+.PHONY: reproduce paper lab test test-slurm lint benchmark gpu-check full-scale setup
 
 reproduce: $(READY)
 	$(BIN)/flatsharp reproduce $(RESULTS) $(if $(ONLY),--only "$(ONLY)")
 
 paper: $(READY)
 	$(BIN)/flatsharp paper $(RESULTS)
-
-readme: $(READY)
-	$(BIN)/python docs/fill_readme.py
 
 lab: $(READY)
 	$(BIN)/jupyter lab --config=notebooks/.lab/config.py $(ARGS)

@@ -10,7 +10,7 @@ dependencies:
   - jinja2>=3.1
   - jupyterlab>=4.2
   - jupytext>=1.16
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.10
   - nbclient>=0.10
   - numpy>=1.26
   - pandas>=2.2

@@ -146,10 +146,10 @@ class SlurmExecutor:
             for each, task in zip(part, tasks, strict=True):
                 for job in each.jobs:
                     self._pending[job.spec].task = task
+            runs = sum(len(job.each) for each in part for job in each.jobs)
             self.say(
                 f"submitted {len(part)} task(s) {'with a' if each.gpu else 'with no'} GPU, for "
-                f"{sum(len(job.each) for each in part for job in each.jobs)} run(s), as Slurm job {task.array}; "
-                f"logs in {task.folder}"
+                f"{runs} run(s), as Slurm job {task.array}; logs in {task.folder}"
             )
             after = [task.array]
 

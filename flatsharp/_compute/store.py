@@ -85,7 +85,7 @@ class Entry:
         return None
 
     def _own_record(self) -> dict[str, Any]:
-        """The record, if the weights and measures beside it are of the training that it tells of."""
+        """The record, if the weights and measures beside it are of the same training."""
         record = read_json(self.record_path)
         own = record.get("weights_sha256")  # an older record has none
         if self.weights_path.exists() and own not in (None, stated_checksum(self.weights_path)):

@@ -1,4 +1,4 @@
-"""`--dry-run`: what would be trained, what is stored or shipped, and the time and disk to expect."""
+"""`--dry-run`: what would be trained, what is at hand, and the time and disk to expect."""
 
 from collections.abc import Mapping, Sequence
 

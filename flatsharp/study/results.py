@@ -13,7 +13,7 @@ from flatsharp.training.identity import facts
 from flatsharp.training.trainer import batch_sizes
 
 _SETTINGS = ["run_id", "dataset", "condition", "batches", "outcome", *RunSpec.__dataclass_fields__]
-_OUTCOME = ["train_examples", "test_examples", "batches", "outcome", "epochs_trained", "shipped"]
+_OUTCOME = ["train_examples", "test_examples", "chance", "batches", "outcome", "epochs_trained"]
 
 
 def results_frame(
@@ -37,7 +37,7 @@ def results_frame(
     columns = [probe.column for probe in probes]
     frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *_OUTCOME, *columns])))
     frame = frame.astype(dict.fromkeys([*columns, "stop_at_loss"], float))
-    frame["shipped"] = frame.shipped.eq(True)
+    frame["shipped"] = frame.run_id.isin(shipped)
     for probe in probes:
         if probe.part.unit and probe.measure not in probe.column:
             frame[f"{probe.column}_unit"] = probe.part.unit
@@ -91,9 +91,9 @@ def _stored(
     examples = data.examples["train"]
     row: dict[str, Any] = {
         "run_id": run_id,
-        "shipped": run_id in shipped,
         "train_examples": examples,
         "test_examples": data.examples["test"],
+        "chance": data.chance + spec.label_noise * (1 / data.outputs - data.chance),
         "batches": len(batch_sizes(examples, spec.batch_size)),
         "outcome": record["outcome"],
         "epochs_trained": record["epochs"],

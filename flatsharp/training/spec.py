@@ -111,7 +111,7 @@ class RunSpec:
         return [*found, register.criterion.find(self.criterion), *own]
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. With another regulariser or method, it is no longer the named condition."""
+        """A changed copy. With another regulariser or method, it loses the condition's name."""
         if "name" in changes:
             changes["named_for"] = None
         return dataclasses.replace(self, **changes)

@@ -1,6 +1,7 @@
 """What a run learns: images, a user's tensors, two circles or a toy objective, as one Task."""
 
 import hashlib
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -38,6 +39,12 @@ class Facts:
     loss: str = "cross_entropy"
     augmentation: dict[str, Any] | bool = False  # its fields; True for a plugin's own kind
     imagenet_statistics: bool = False
+    commonest: float | None = None  # that label's share of the training set, where it is known
+
+    @property
+    def chance(self) -> float:
+        """The training accuracy of always giving one class; NaN where there are no classes."""
+        return math.nan if self.loss == "mse" else self.commonest or 1 / self.outputs
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class Task:
     @cached_property
     def facts(self) -> Facts:
         built_in = isinstance(self.augmentation, PadCrop | ResizedCrop)
+        labels = self.train.targets
         return Facts(
             digests={"train": self.train.digest, "test": self.test.digest},
             examples={"train": len(self.train.targets), "test": len(self.test.targets)},
@@ -62,6 +70,7 @@ class Task:
             loss=self.loss,
             augmentation=vars(self.augmentation) if built_in else bool(self.augmentation),
             imagenet_statistics=self.imagenet_statistics,
+            commonest=None if self.loss == "mse" else int(labels.bincount().max()) / len(labels),
         )
 
     def with_label_noise(self, share: float, seed: int) -> "Task":
