@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -54,12 +55,18 @@ class Part:
     added: tuple[str, ...] = ()  # options that are no part of a stored key while at their default
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        try:
+        with self.blamed("raised"):
             return self.function(*arguments, **options)
+
+    @contextmanager
+    def blamed(self, words: str) -> Iterator[None]:
+        """If this is a user's part, any error inside becomes one line that names it."""
+        try:
+            yield
         except Exception as error:
             if self.file is None or isinstance(error, PluginError):
                 raise
-            raise self.error(f"raised {type(error).__name__}: {error}") from error
+            raise self.error(f"{words} {type(error).__name__}: {error}") from error
 
     def error(self, cause: str) -> PluginError:
         where = f"{self.file}: " if self.file else ""

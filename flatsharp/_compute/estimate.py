@@ -115,6 +115,7 @@ def _step(spec: RunSpec, device: torch.device, version: object) -> float:
     else:
         stored = load_task(spec.data).train.inputs[:count]
     inputs, half = as_inputs(stored.to(device)), spec.precision == "bfloat16"
+    fault = f"fails on {spec.data.name}'s inputs of shape {tuple(inputs.shape)}:"
     # On the CPU, the time of one thread, which other work on the machine does not inflate.
     clock = time.thread_time if device.type == "cpu" else time.perf_counter
     threads = torch.get_num_threads()
@@ -122,9 +123,12 @@ def _step(spec: RunSpec, device: torch.device, version: object) -> float:
     try:
         for _ in range(2):  # the first step warms up
             start = clock()
-            with torch.autocast(device.type, torch.bfloat16, enabled=half):
-                outputs = model(inputs)
-            outputs.float().square().mean().backward()
+            with (
+                spec.parts[0].blamed(fault),
+                torch.autocast(device.type, torch.bfloat16, enabled=half),
+            ):
+                outputs = model(inputs).float()
+            outputs.square().mean().backward()
             outputs.sum().item()  # waits for a GPU
         return (clock() - start) / count
     finally:

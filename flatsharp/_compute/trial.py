@@ -1,15 +1,13 @@
 """Trying each of a user's parts on a few examples, so that faults show before any training."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from flatsharp._compute.evaluate import Subject, take
 from flatsharp._compute.jobs import Job
-from flatsharp.register import Part, PluginError
 from flatsharp.training import Trainer
 from flatsharp.training.streams import stream
 from flatsharp.training.tasks import as_inputs
@@ -46,17 +44,17 @@ def _step(trainer: Trainer) -> None:
     if model.normalise and not x.is_floating_point():
         raise model.error(f"takes pixels, which {trainer.spec.data.name} must give as uint8")
     if (augmentation := trainer.augmentation) and dataset:
-        with _blaming(dataset[0], "in its augmentation"):
+        with dataset[0].blamed("fails in its augmentation:"):
             made = augmentation.apply(x, augmentation.draw(len(x), stream(0, "trial")))
             if (made.shape, made.dtype) != (x.shape, x.dtype):
                 raise ValueError(f"{x.dtype} {[*x.shape]} became {made.dtype} {[*made.shape]}")
-    with _blaming(model, f"on {trainer.spec.data.name}'s inputs of shape {tuple(x.shape)}"):
+    with model.blamed(f"fails on {trainer.spec.data.name}'s inputs of shape {tuple(x.shape)}:"):
         outputs, wanted = trainer.model(x), (len(x), trainer.task.outputs)
     if not isinstance(outputs, Tensor) or outputs.shape != wanted:
         found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise model.error(f"gives {found}, where outputs of shape {wanted} are needed")
     # A ladder goes back over an epoch, so the step is taken twice, from one checkpoint.
-    with _blaming(optimiser if optimiser.file else model, "in a training step and its checkpoint"):
+    with (optimiser if optimiser.file else model).blamed("fails in a step and its checkpoint:"):
         start, ends = trainer.state(), []
         for _ in range(2):
             trainer.advance(x.clone(), y)
@@ -65,13 +63,3 @@ def _step(trainer: Trainer) -> None:
             trainer.restore(start)
         if not torch.allclose(ends[0], ends[1], atol=1e-6, equal_nan=True):
             raise ValueError("the same step gave other weights; keep all state in `state_dict()`")
-
-
-@contextmanager
-def _blaming(part: Part, when: str) -> Iterator[None]:
-    try:
-        yield
-    except PluginError:
-        raise
-    except Exception as error:
-        raise part.error(f"fails {when}: {type(error).__name__}: {error}") from error

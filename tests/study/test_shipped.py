@@ -54,6 +54,7 @@ def test_the_main_table_is_read_with_no_data_and_nothing_is_written(laptop, monk
     runs = laptop.results(laptop.conditions(range(10)), probes)
     assert len(runs) == 60 and runs.shipped.all() and laptop.changed().only_shipped
     assert set(zip(runs.train_examples, runs.test_examples, strict=True)) == {(3000, 2000)}
+    assert set(runs.chance) == {0.1}
     assert runs[["loss", "fisher_rao", "corruption_accuracy"]].notna().all(axis=None)
     assert laptop.sources["data in cifar10"]["192c6151ff5cf20c"] == "56c59beec7fe6200"
     assert not laptop.store.root.exists()
