@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.nested import flat
 from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures._objective.output_layer import are_logits
+
+WITHOUT_LOGITS = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss)
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,17 @@ class LogitScale:
             yield
 
 
-def logit_scale_of(objective: Objective) -> LogitScale:
+def logit_scale_of(objective: Objective, loss: Any) -> LogitScale:
     """Find the first layer whose result is the logits, and try that halving it halves them."""
 
+    if objective.loss.name in ("mse", "model") or isinstance(loss, WITHOUT_LOGITS):
+        raise NotApplicableError(
+            "equal_loss scales logits, and this loss is not known to take any: leave equal_loss "
+            "out, and compare checkpoints that were saved at the same loss"
+        )
+
     def logits() -> Tensor:
-        return objective.outputs_and_targets(0)[0]
+        return flat(objective.outputs_and_targets(0)[0])
 
     def watch(layer: nn.Module, _: Any, result: Any) -> None:
         if are_logits(result, expected):

@@ -18,7 +18,7 @@ from flatsharp.measures import (  # noqa: F401
     relative_flatness,
     uncertainty,
 )
-from flatsharp.measures._objective.borrowing import unwrapped
+from flatsharp.measures._objective.borrowing import Globs, unwrapped
 from flatsharp.measures._objective.checks import NonFiniteError, NotApplicableError
 from flatsharp.measures._objective.losses import LossFunction
 from flatsharp.measures._objective.objective import Objective, objective_of
@@ -41,6 +41,8 @@ def measure(
     measures: str | Iterable[str] | None = None,
     *,
     loss: str | LossFunction = "cross_entropy",
+    parameters: Globs = None,
+    batch_norm: str = "running",
     seed: int = 0,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     output_layer: str | nn.Module | None = None,
@@ -51,7 +53,7 @@ def measure(
     The model, its mode, gradients and hooks, and the global random state are left as they were.
 
     Args:
-        model: Any module. Its parameters that require gradients are θ.
+        model: Any module.
         data: A DataLoader, any iterable of `(inputs, targets)` batches or of dicts with `labels`,
             or one such batch. It is read once and held in memory.
         measures: Names from `flatsharp.measures.MEASURES`, or registered ones. The default is
@@ -59,6 +61,8 @@ def measure(
         loss: `"cross_entropy"`, `"mse"`, one of torch's loss modules, `"model"` for the model's
             own `output.loss`, or a function of float64 outputs and the targets. L is what it would
             give for all the data as one batch.
+        parameters: θ, as a glob over names or several. By default, those that require gradients.
+        batch_norm: `"running"` statistics, or each `"batch"`'s own, as in training.
         seed: Decides every random draw. Each measure has a stream of its own.
         options: Settings by measure, such as `{"sam_sharpness": {"rho": 0.05, "draws": 20}}`.
         output_layer: The Linear layer for `relative_flatness`, or its name, if it cannot be found.
@@ -85,7 +89,7 @@ def measure(
     found: dict[str, Measurement] = {}
     skipped: dict[str, str] = {}
 
-    with objective_of(model, data, loss, seed, progress) as objective:
+    with objective_of(model, data, loss, seed, progress, parameters, batch_norm) as objective:
         shared = {name: settings.get(name, {}) for name in names if name in ONE_PASS}
         objective.label = ", ".join(shared)
         first = one_pass(objective, shared, layer) if shared else Report({})
@@ -93,9 +97,10 @@ def measure(
             try:
                 if name in first.skipped:
                     raise NotApplicableError(first.skipped[name])
-                found[name] = first.get(name) or _compute(
-                    objective, _part(name), seed, settings.get(name, {})
-                )
+                if name in shared:
+                    found[name] = first[name]
+                else:
+                    found[name] = _compute(objective, _part(name), seed, settings.get(name, {}))
             except NotApplicableError as error:
                 if measures is not None:
                     raise NotApplicableError(f"{name} does not apply: {error}") from error.__cause__
@@ -134,8 +139,8 @@ def _compute(objective: Objective, part: Part, seed: int, options: dict[str, Any
     # A user's function gets a model and batches of its own, and may change or differentiate them.
     with objective.lent(stream(seed, part.name).initial_seed()) as (model, batches):
         found = part(model, batches, **options)
-    if isinstance(found, Real) or (isinstance(found, Tensor) and found.numel() == 1):
-        return Measurement(float(found.detach() if isinstance(found, Tensor) else found))
-    if not isinstance(found, Measurement):
+    if not isinstance(found, Real) and not (isinstance(found, Tensor) and found.numel() == 1):
         raise part.error(f"returned {found!r:.60}, not one number or a Measurement")
-    return found
+    if isinstance(found, Measurement):
+        return found
+    return Measurement(float(found.detach() if isinstance(found, Tensor) else found))

@@ -10,7 +10,7 @@ from torch import Tensor
 from flatsharp import register
 from flatsharp.errors import positive_number, whole_number
 from flatsharp.measures._objective.checks import require_finite
-from flatsharp.measures._objective.losses import class_labels, cross_entropy
+from flatsharp.measures._objective.losses import are_probabilities, class_labels, cross_entropy
 from flatsharp.measures.results import Result, Run
 from flatsharp.register import Count
 
@@ -19,9 +19,9 @@ def expected_calibration_error(logits: Any, labels: Any, bins: int = 15) -> floa
     """The top-label expected calibration error (Guo et al., 2017), computed in float64.
 
     It is Σ_b (n_b/N)·|accuracy_b − confidence_b| over equal bins (lower, upper] of confidence.
-    `logits` always go through a softmax, even if they lie in [0, 1].
+    `logits` always go through a softmax, so probabilities are refused: pass their logarithm.
 
-    >>> round(expected_calibration_error(torch.tensor([[0.9, 0.1]]), torch.tensor([0])), 3)
+    >>> round(expected_calibration_error(torch.tensor([[0.8, 0.0]]), torch.tensor([0])), 3)
     0.31
     """
     bins = whole_number("bins", bins, 1)
@@ -74,5 +74,8 @@ def _checked(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
         raise TypeError(f"logits and labels must be numeric tensors or arrays ({error})") from error
     if logits.numel() == 0:
         raise ValueError("the logits are empty: pass at least one example")
-    require_finite(logits, "the logits")
-    return logits, class_labels(logits, labels)
+    labels = class_labels(logits, labels)
+    require_finite(logits.amax(1), "the logits")  # −∞ is a probability of 0
+    if are_probabilities(logits, 1e-2):
+        raise ValueError("every row sums to 1, so these are probabilities: pass their logarithm")
+    return logits.clamp(min=-1e30), labels

@@ -1,10 +1,10 @@
 """`compare`: several models side by side, on one draw of the data and at equal loss."""
 
+import gc
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +14,11 @@ from torch import nn
 from flatsharp.errors import whole_number
 from flatsharp.measures._logit_scale import LogitScale, logit_scale_of
 from flatsharp.measures._objective.batches import is_one_batch, read_batches
-from flatsharp.measures._objective.checks import NotApplicableError
+from flatsharp.measures._objective.borrowing import Globs, unwrapped
 from flatsharp.measures._objective.losses import LossFunction
-from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures._objective.objective import Objective, objective_of
 from flatsharp.measures._objective.randomness import derived_seed, seeded_globals
-from flatsharp.measures.api import _names, measure
+from flatsharp.measures.api import ONE_PASS, _names, measure
 from flatsharp.measures.results import Report
 
 if TYPE_CHECKING:
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
 
 UNEQUAL = 1.25  # the ratio of two losses beyond which their measures cannot be compared
 POOR_SCALE = 0.5
-WITHOUT_LOGITS = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss)
 
 
 def compare(
-    models: Mapping[Any, nn.Module],
+    models: Mapping[Any, nn.Module | Callable[[], nn.Module]],
     data: Any,
     measures: str | Iterable[str] | None = None,
     *,
     equal_loss: bool = False,
     loss: str | LossFunction = "cross_entropy",
+    parameters: Globs = None,
     seed: int = 0,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     output_layer: str | None = None,
@@ -45,6 +45,7 @@ def compare(
 
     Sharpness falls with the loss, so there is a warning if the losses differ by over a quarter.
     With `equal_loss`, each model's logits are scaled down until its loss is the largest of them.
+    A function in a model's place is called for it when needed, so that one is held at a time.
     The other arguments are those of `measure`, and the models are left as they were.
     `attrs["reports"]` has each model's `Report`, with the standard errors.
 
@@ -66,25 +67,37 @@ def compare(
         draw = derived_seed(whole_number("seed", seed, 0), "data")
         with seeded_globals(draw, [torch.default_generator]):
             data = read_batches(data, need_targets=loss != "model")
-    take = partial(measure, data=data, loss=loss, seed=seed, options=options, progress=progress)
+    take = partial(measure, loss=loss, seed=seed, options=options, progress=progress)
+    by_flags = parameters is None and not set(_names(names)) <= set(ONE_PASS)
+    flags: dict[str, tuple[Any, bool]] | None = {} if by_flags else None
     losses, ways, scales, reports = {}, {}, dict.fromkeys(models, 1.0), {}
-    for name, model in models.items() if equal_loss else ():
-        with _naming(name):
-            with objective_of(model, data, loss, seed) as objective:
-                if objective.loss.name in ("mse", "model") or isinstance(loss, WITHOUT_LOGITS):
-                    raise NotApplicableError(
-                        "equal_loss scales logits, and this loss is not known to take any: leave "
-                        "equal_loss out, and compare checkpoints that were saved at the same loss"
-                    )
-                ways[name] = logit_scale_of(objective)
-            losses[name] = take(model, measures="loss")["loss"].value
-    if not all(way.in_weights for way in ways.values()):  # one convention for the whole table
-        ways = {name: replace(way, in_weights=False) for name, way in ways.items()}
-    for name, way in ways.items():
-        scales[name] = _scale(partial(take, models[name]), way, losses, name)
-    for name, model in models.items():
-        with _naming(name), ways[name].at(scales[name]) if ways else nullcontext():
-            reports[name] = take(model, measures=names, output_layer=output_layer)
+
+    def survey(name: Any, model: nn.Module) -> None:
+        with objective_of(model, data, loss, seed) as objective:
+            ways[logit_scale_of(objective, loss).in_weights] = name
+            losses[name] = objective.base_loss
+        if len(ways) > 1:
+            raise ValueError(
+                f"the logits of {ways[True]!r} are scaled in a layer's weights, and those of "
+                f"{ways[False]!r} can only be multiplied afterwards, which gives other curvatures: "
+                "put them in separate tables, or leave equal_loss out"
+            )
+
+    def row(name: Any, model: nn.Module) -> None:
+        with ExitStack() as stack:
+            if equal_loss:
+                with objective_of(model, data, loss, seed) as objective:
+                    way = logit_scale_of(objective, loss)
+                    scales[name] = _scale(objective, way, losses, name)
+                stack.enter_context(way.at(scales[name]))
+            reports[name] = take(
+                model, data, names, output_layer=output_layer, parameters=parameters
+            )
+
+    for step in [survey] * equal_loss + [row]:
+        for name, model in models.items():
+            with _naming(name):
+                step(name, _loaded(name, model, flags))
     for caveat in _caveats(reports, scales):
         warnings.warn(caveat, stacklevel=2)
     shared = [key for key in reports[name] if all(key in each for each in reports.values())]
@@ -97,6 +110,23 @@ def compare(
     return frame
 
 
+def _loaded(name: Any, model: Any, flags: dict[str, tuple[Any, bool]] | None) -> nn.Module:
+    """The model, or what its function gives. `flags` gathers which parameters are trainable."""
+    if callable(model) and not isinstance(model, nn.Module):
+        gc.collect()  # the one before
+        model = model()
+    if flags is None:
+        return model
+    for key, weight in unwrapped(model).named_parameters():
+        other, trainable = flags.setdefault(key, (name, weight.requires_grad))
+        if trainable != weight.requires_grad:
+            raise ValueError(
+                f"{key!r} is frozen in only one of this and {other!r}, so they would be measured "
+                "over different weights: say which count, such as parameters='*' for all"
+            )
+    return model
+
+
 @contextmanager
 def _naming(name: Hashable) -> Iterator[None]:
     try:
@@ -106,14 +136,15 @@ def _naming(name: Hashable) -> Iterator[None]:
         raise
 
 
-def _scale(take: Any, way: LogitScale, losses: dict[Any, float], name: Hashable) -> float:
+def _scale(
+    objective: Objective, way: LogitScale, losses: dict[Any, float], name: Hashable
+) -> float:
     """The factor that gives the largest of the losses. Each trial is a pass over the data."""
     worst = max(losses, key=losses.__getitem__)
 
-    @cache
     def loss(scale: float) -> float:
         with way.at(scale):
-            return losses[name] if scale == 1 else take(measures="loss")["loss"].value
+            return losses[name] if scale == 1 else objective.mean_loss()
 
     if losses[name] == losses[worst]:
         return 1.0

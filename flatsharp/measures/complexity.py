@@ -97,6 +97,8 @@ def continuous_inputs(objective: Objective) -> list[Tensor]:
             "it moves the input, which must be one floating-point tensor with a row for each "
             "example (not token ids, or several inputs)"
         )
+    if not objective.separate:
+        raise NotApplicableError("it moves one example at a time, and the model mixes a batch's")
     return found
 
 

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator
-from torch import nn
+from torch import Tensor, nn
 
 from flatsharp.errors import positive_number, whole_number
-from flatsharp.measures._objective.batches import map_tensors
+from flatsharp.measures._objective.borrowing import Globs
 from flatsharp.measures._objective.fast_layers import fast_layers
 from flatsharp.measures._objective.losses import LossFunction
+from flatsharp.measures._objective.nested import map_tensors
 from flatsharp.measures._objective.objective import Objective, measuring, objective_of
 from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures._objective.state import Outfit
@@ -33,6 +34,8 @@ def hessian(
     data: Any,
     *,
     loss: str | LossFunction = "cross_entropy",
+    parameters: Globs = None,
+    batch_norm: str = "running",
     seed: int = 0,
     progress: bool | None = None,
 ) -> "Curvature":
@@ -49,7 +52,7 @@ def hessian(
     array([4., 1.])
     """
     data = map_tensors(lambda tensor: tensor.detach().clone(), data)  # loaders' are copied too
-    with objective_of(model, data, loss, seed, progress) as objective:
+    with objective_of(model, data, loss, seed, progress, parameters, batch_norm) as objective:
         return Curvature(objective, seed)
 
 
@@ -57,7 +60,7 @@ class Curvature:
     """∇²L at fixed weights and data. Make one with `flatsharp.hessian`.
 
     Attributes:
-        shapes: Each trainable parameter's shape by name, in the order in which θ holds them.
+        shapes: The shape of each parameter of θ by name, in the order in which θ holds them.
         size: d, the length of θ.
     """
 
@@ -103,7 +106,7 @@ class Curvature:
 
         return LinearOperator((self.size,) * 2, times, times, dtype=dtype)
 
-    def eigenpairs(self, k: int = 1, tolerance: float = 1e-3) -> tuple[np.ndarray, np.ndarray]:
+    def eigenpairs(self, k: int = 1, tolerance: float = 1e-5) -> tuple[np.ndarray, np.ndarray]:
         """The k algebraically largest eigenvalues, largest first, and d × k unit eigenvectors.
 
         Each pair has ‖Hv − λv‖ ≤ tolerance·|λ|, or is as close as rounding allows.
@@ -129,6 +132,13 @@ class Curvature:
                 self._densities[key] = np.hstack([quadrature(times, v, steps) for v in starts])
         nodes, weights = self._densities[key]
         return np.sort(nodes), weights[np.argsort(nodes)] / draws
+
+    def diagonal(self, draws: int = 100) -> np.ndarray:
+        """The mean of v ⊙ Hv over random signs v (Bekas et al., 2007): the draws of `traces`."""
+        with self._working("diagonal") as objective:
+            generator, draws = stream(self._seed, "hessian_trace"), whole_number("draws", draws)
+            total = reduce(Tensor.add_, Hessian(objective).forms(generator, draws))
+        return total.cpu().numpy() / draws
 
     def traces(self, draws: int = 100) -> "pd.DataFrame":
         """The trace of each parameter's own block: a row by name, with `value` and `stderr`.

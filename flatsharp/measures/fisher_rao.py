@@ -1,6 +1,7 @@
 """The Fisher-Rao norm (Liang et al., 2019): the paper's closed form, and the definition."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch.nn.modules.conv import _ConvNd
 
 from flatsharp import register
 from flatsharp.measures._objective.checks import NotApplicableError
-from flatsharp.measures._objective.derivatives import gradients
+from flatsharp.measures._objective.derivatives import gradients, recording
+from flatsharp.measures._objective.nested import floats_in, map_tensors, table, tensors_in
 from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures._objective.output_layer import LayerCall
 from flatsharp.measures.loss import OnePass
@@ -25,6 +27,7 @@ class FisherRao(OnePass):
 
     def __init__(self, objective: Objective, named: nn.Linear | None) -> None:
         super().__init__(objective, named)
+        _require_examples_first(objective)
         self._depth = len(_layers(objective.model))
         self.note = f"K = {self._depth}"
         if not self._depth:
@@ -32,12 +35,12 @@ class FisherRao(OnePass):
                 "the model has no Linear, Conv or Embedding module to count; use fisher_rao_exact"
             )
 
-    def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
-        outputs = outputs.detach().requires_grad_()
-        with torch.enable_grad():
-            loss = self._objective.loss.apart(outputs, targets).sum()
-        products = gradients([loss], [outputs])[0] * outputs.detach()
-        self._sum = self._sum + _squares(products.reshape(len(outputs), -1).sum(1), shares)
+    def add(self, calls: list[LayerCall], outputs: Any, targets: Tensor, shares: Tensor) -> None:
+        outputs = map_tensors(Tensor.detach, outputs)
+        with recording(parts := floats_in(outputs)):
+            slopes = gradients([self._objective.loss.apart(outputs, targets).sum()], parts)
+        products = table(slopes, len(targets)) * table(parts, len(targets))
+        self._sum = self._sum + _squares(products.detach().sum(1), shares)
 
     def result(self) -> Measurement:
         return Measurement((self._depth + 1) * math.sqrt(self._sum / self._objective.count))
@@ -50,6 +53,7 @@ def fisher_rao_exact(objective: Objective) -> Measurement:
     One Jacobian-vector product gives a whole batch. It is taken as the derivative in u of
     ⟨∇θ Σ u_n·ℓ_n, θ⟩, because many of torch's layers have no forward mode.
     """
+    _require_examples_first(objective)
     theta = [weight.detach() for weight in objective.weights]
 
     def squares(index: int) -> Tensor:
@@ -60,6 +64,18 @@ def fisher_rao_exact(objective: Objective) -> Measurement:
 
     with objective.twice_differentiable():
         return Measurement(math.sqrt(objective.mean(map(squares, objective.indices()))))
+
+
+def _require_examples_first(objective: Objective) -> None:
+    """Refuse steps of time in the place of examples."""
+    batch = objective.batches[0]
+    grid = batch.targets.shape[:2]
+    on_grid = len(grid) == 2 and any(part.shape[:2] == grid for part in tensors_in(batch.inputs))
+    if on_grid and not objective.loss.whole and not objective.separate:
+        raise NotApplicableError(
+            "it needs each example's own loss, and the rows of a batch depend on each other: if "
+            "time comes first, build the model with batch_first=True and transpose the data"
+        )
 
 
 def _squares(products: Tensor, shares: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def _saved_bytes(tensors: list[Tensor], weights: list[Tensor]) -> int:
 def hessian_top_eigenvalue(
     objective: Objective,
     generator: torch.Generator,
-    tolerance: Positive = 1e-3,
+    tolerance: Positive = 1e-5,
     max_iterations: Count = 100,
 ) -> Measurement:
     """The algebraically largest eigenvalue of ∇²L."""

@@ -11,8 +11,6 @@ A constant added to φ and taken off the bias changes no prediction, yet raises 
 `centred` takes φ about its mean, which is blind to that.
 """
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +19,6 @@ from flatsharp.measures._objective.checks import NotApplicableError
 from flatsharp.measures._objective.derivatives import gradients
 from flatsharp.measures._objective.objective import Objective
 from flatsharp.measures._objective.output_layer import LayerCall, are_logits, find_output_layer
-from flatsharp.measures._objective.torch_losses import TorchLoss
 from flatsharp.measures.loss import OnePass
 from flatsharp.measures.results import Measurement
 
@@ -43,6 +40,10 @@ class RelativeFlatness(OnePass):
             )
         self.layer, direct = find_output_layer(objective, named)
         self.by_autograd = not direct or objective.loss.name != "cross_entropy"
+        if self.by_autograd and objective.runner.differentiates:
+            raise NotApplicableError("the model takes derivatives through its output layer")
+        if not direct and not objective.separate:
+            raise NotApplicableError("the model may mix examples after its output layer")
         self.layers, self._centred = [self.layer], centred
         self._spread, self._products, self._linear = _Spread(), _OuterProducts(), _OuterProducts()
         self._origin: Tensor | None = None
@@ -53,7 +54,7 @@ class RelativeFlatness(OnePass):
                 f"the output layer runs {len(calls)} times in a forward pass, and must run once"
             )
         (call,) = calls
-        if not call.is_plain(len(outputs)):
+        if not call.is_plain(len(targets)):
             raise NotApplicableError(
                 "the output layer does not compute Wφ + b on one feature vector for each example"
             )
@@ -65,12 +66,10 @@ class RelativeFlatness(OnePass):
                 curvature = _curvature_by_autograd(total, call.result, weight.double())
         elif are_logits(call.result, outputs):
             curvature = _softmax_curvature(outputs.detach().to(weight.device), weight)
-            if isinstance(loss, TorchLoss):  # −Σ m_c·log p_c has Σ m_c times that curvature
-                mass = loss.each(torch.zeros_like(outputs), targets) / math.log(len(weight))
-                curvature *= mass[:, None].to(curvature)
+            curvature *= loss.masses(outputs.detach(), targets)[1][:, None].to(curvature)
         else:
             raise NotApplicableError("the output layer gives the logits of some examples only")
-        features = call.features.reshape(len(outputs), -1).double()
+        features = call.features.reshape(len(targets), -1).double()
         if not (counted := shares.to(features.device) > 0).all():
             features, curvature = features[counted], curvature[counted]
         if not len(features):

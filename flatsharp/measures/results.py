@@ -38,8 +38,8 @@ class Run(Protocol):
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """One measure's value.
+class Measurement(float):
+    """One measure's value, which formats, compares and computes as that number.
 
     Attributes:
         value: The value.
@@ -52,13 +52,15 @@ class Measurement:
     stderr: float | None = None
     converged: bool | None = None
 
+    __str__ = float.__repr__
+
+    def __new__(cls, value: float, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, value)
+
     @classmethod
     def mean_of(cls, draws: Sequence[float]) -> Self:
         """The mean of independent draws, with its standard error."""
         return cls(float(np.mean(draws)), float(np.std(draws, ddof=1)) / math.sqrt(len(draws)))
-
-    def __float__(self) -> float:
-        return self.value
 
 
 class Report(Mapping[str, Measurement]):

@@ -23,9 +23,9 @@ class Uncertainty(OnePass):
             raise NotApplicableError("it is a measure of classifiers under cross-entropy")
 
     def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
+        logits, masses = self._objective.loss.masses(outputs.detach(), targets)
         # In terms of the classes but the top one, so that no digits cancel near a fit.
-        logits = outputs.detach()
         others = logits.softmax(1).scatter(1, logits.argmax(1, keepdim=True), 0.0)
         rest = others.sum(1)
         each = rest * (2 - rest) - others.square().sum(1)
-        self._sum = self._sum + (each * shares.to(each)).sum()
+        self._sum = self._sum + (each * masses).sum()

@@ -46,6 +46,18 @@ def test_the_default_report(mlp, data):
         report["fisher"]
 
 
+def test_a_measurement_is_a_number():
+    found = Measurement(0.25, stderr=0.5)
+    assert (f"{found:.3f}", f"{found}", float(found), round(found, 1)) == (
+        "0.250",
+        "0.25",
+        0.25,
+        0.2,
+    )
+    assert 2 * found == 0.5 > found and "stderr=0.5" in repr(found)
+    assert pickle.loads(pickle.dumps(found)).stderr == dataclasses.replace(found).stderr == 0.5
+
+
 def test_a_report_shows_small_values_failures_and_reasons():
     report = Report(
         {"a": Measurement(1.4e-8, 2e-9), "b": Measurement(3.0, converged=False)}, {"c": "x < y"}
@@ -123,6 +135,9 @@ def test_progress(mlp, data, capsys, monkeypatch, show, patience, shown):
         ({"output_layer": "fc"}, ValueError, "Choices: 0, 2"),
         ({"output_layer": "1"}, TypeError, "ReLU"),
         ({"output_layer": nn.Linear(6, 3)}, ValueError, "no part of the model"),
+        ({"parameters": ["0.*", "2.wieght"]}, ValueError, "'2.wieght' .* nearest: 2.weight"),
+        ({"parameters": []}, TypeError, "globs"),
+        ({"parameters": nn.Linear(1, 1).parameters()}, TypeError, "globs"),
         ({"seed": 0.5}, TypeError, "seed"),
         ({"progress": "yes"}, TypeError, "progress"),
     ],

@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -158,3 +159,41 @@ def test_a_models_own_loss():
     table = compare(models, batches, "gradient_norm", loss="model", equal_loss=True)
     assert list(table.logit_scale) == approx([1, 0.64], rel=1e-4)
     assert list(table.loss) == approx(2 * [models["a"](ids, labels)["loss"].item()], rel=1e-5)
+
+
+@pytest.mark.parametrize("equal_loss", [False, True])
+def test_checkpoints_are_loaded_one_at_a_time(mlp, data, equal_loss):
+    data, factors, alive = own_labels(mlp, data[0]), {"a": 1, "b": 1.1, "c": 1.2}, weakref.WeakSet()
+
+    def load(factor):
+        assert not alive
+        alive.update((model := times(mlp, factor)).modules())
+        return model
+
+    lazy = {name: lambda factor=factor: load(factor) for name, factor in factors.items()}
+    held = {name: times(mlp, factor) for name, factor in factors.items()}
+    found, expected = (compare(m, data, TOP, equal_loss=equal_loss) for m in (lazy, held))
+    assert found.equals(expected)
+
+
+def test_the_two_ways_of_scaling_are_not_mixed(mlp, data):
+    data, after = own_labels(mlp, data[0]), copy.deepcopy(mlp)
+    after.register_forward_hook(lambda *call: 1.1 * call[2])
+    models = {"a": mlp, "b": times(mlp, 1.3)}
+    with pytest.raises(ValueError, match=r"'b'.*'c' can only be multiplied.*separate tables"):
+        compare(models | {"c": after}, data, TOP, equal_loss=True)
+    two, three = (
+        compare(models | m, data, TOP, equal_loss=True) for m in ({}, {"c": times(mlp, 1.1)})
+    )
+    assert two.equals(three.loc[["a", "b"]])
+
+
+def test_a_layer_that_is_frozen_in_one_model_only(mlp, data):
+    models = {"a": mlp, "b": copy.deepcopy(mlp)}
+    models["b"][0].requires_grad_(False)
+    with pytest.raises(ValueError, match=r"'0.weight' is frozen in only one.*parameters='\*'"):
+        compare(models, data, TOP)
+    for parameters in ("*", "2.*"):
+        expected = measure(mlp, data, TOP, parameters=parameters)[TOP].value
+        assert list(compare(models, data, TOP, parameters=parameters)[TOP]) == [expected] * 2
+    assert compare(models, data, "fisher_rao").fisher_rao.nunique() == 1

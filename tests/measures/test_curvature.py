@@ -1,6 +1,7 @@
 """`flatsharp.hessian`, against dense matrices."""
 
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from pytest import approx
 from scipy.sparse.linalg import LinearOperator, cg, eigsh
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import flatsharp
@@ -237,3 +239,51 @@ def test_class_weights_and_a_penalty(mlp, data, dense):
     h = hessian(model, data, loss=lambda z, y: ((z - y) ** 2).mean() + 5 * (w**2).sum())
     w.data += 1
     assert h.eigenpairs()[0] == approx(12)
+
+
+def test_the_diagonal(cnn, images, dense):
+    matrix, h = dense(cnn, *images).hessian().numpy(), hessian(cnn, images)
+    found = h.diagonal(draws=60)
+    error = np.sqrt(((matrix**2).sum(1) - matrix.diagonal() ** 2) / 60)
+    assert (abs(found - matrix.diagonal()) <= 4.5 * error + 1e-7).all()
+    assert found.sum() == approx(h.traces(60).value.sum())
+    data = torch.tensor([1.0, 2, 3]).diag(), torch.zeros(3)
+    exact = hessian(nn.Linear(3, 1, bias=False), data, loss="mse").diagonal(1)
+    assert exact == approx([2 / 3, 8 / 3, 6])
+
+
+@pytest.mark.parametrize("parameters", ["7.*", ["[01].weight", "*.bias"], "module.3.weight"])
+def test_chosen_parameters_give_their_block(cnn, images, dense, parameters):
+    truth = dense(cnn, *images)
+    cnn[7].requires_grad_(False)
+    model = nn.DataParallel(cnn)
+    h = hessian(model, images, parameters=parameters)
+    expected = {"7": 2, "[": 5, "m": 1}[parameters[0][0]]
+    chosen = torch.cat(
+        [torch.full((p.numel(),), k in h.shapes) for k, p in truth.trainable.items()]
+    )
+    block = truth.hessian()[chosen][:, chosen].numpy()
+    assert len(h.shapes) == expected and matrix_of(h) == approx(block, abs=1e-5)
+    report = measure(
+        model, images, ["weight_norm", "hessian_top_eigenvalue"], parameters=parameters
+    )
+    assert [*report.values()] == approx(
+        [truth.theta[chosen].norm().item(), np.linalg.eigvalsh(block)[-1]], rel=1e-4
+    )
+    assert not cnn[7].weight.requires_grad and cnn[0].weight.requires_grad
+
+
+def test_the_density_holds_a_dozen_vectors():
+    h = hessian(nn.Linear(500, 20, bias=False), (torch.randn(4, 500), torch.arange(4)))
+    alive, peaks = weakref.WeakSet(), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if isinstance(made := func(*args, **(kwargs or {})), torch.Tensor):
+                alive.add(made.untyped_storage())
+                peaks.append(sum(storage.nbytes() for storage in alive))
+            return made
+
+    with Watch():
+        h.density(steps=4)
+    assert 4 < max(peaks) / (4 * h.size) < 14

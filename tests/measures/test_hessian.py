@@ -8,8 +8,10 @@ from pytest import approx
 from torch import nn
 
 from flatsharp import hessian, measure
+from flatsharp.measures import MEASURES
 from flatsharp.measures._objective.fast_layers import fast_layers
 from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures._spectrum import lanczos_top
 from flatsharp.measures.hessian import Hessian
 
@@ -44,6 +46,15 @@ def test_the_top_eigenvalue_is_the_algebraically_largest(diagonal, top):
     found = of_matrix(TOP, torch.tensor(diagonal).diag())
     assert found.value == approx(top, rel=1e-3, abs=0 if top else 1e-5)
     assert (found.converged, found.stderr) == (True, None)
+
+
+def test_the_second_of_two_close_eigenvalues_is_not_taken_for_the_top():
+    spectrum = torch.cat([torch.tensor([1, 0.99]), 0.05 * torch.rand(200)])
+    tolerance, steps = MEASURES[TOP].defaults.values()
+    starts = (normal_like(spectrum, stream(seed, TOP)) for seed in range(400))
+    tops = [lanczos_top(spectrum.mul, start, tolerance, range(steps)).value for start in starts]
+    assert tops[0] == approx(of_matrix(TOP, spectrum.diag()).value)
+    assert sum(abs(top - 1) > 2e-3 for top in tops) <= 1
 
 
 def test_too_few_iterations_are_reported():

@@ -185,7 +185,7 @@ def test_a_batch_is_not_cut_where_the_model_compares_its_examples():
 
 def test_a_loss_that_is_defined_on_each_batch(mlp, data, whole):
     batches = split(data, 5)
-    with pytest.raises(ValueError, match=r"loss.expand\(len\(outputs\)\)"):
+    with pytest.raises(ValueError, match=r"loss.expand\(len\(targets\)\)"):
         measure(mlp, batches, loss=contrastive)
     expected = whole(mlp, data, lambda z, y: (contrastive(z[:5], y) + contrastive(z[5:], y)) / 2)
     for loss in (
@@ -364,3 +364,30 @@ def test_one_shard_of_a_distributed_loader_draws_a_warning(mlp, data):
             measure(mlp, loader, "loss")
     with pytest.warns(UserWarning, match="one shard of 2"):
         compare({"a": mlp}, loader, "loss")
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", "weights", "ignored", "smoothed", "soft", "pixels", "tokens"]
+)
+def test_uncertainty_is_the_trace_of_the_hessian_in_the_logits(name):
+    others = {
+        "plain": (nn.CrossEntropyLoss(), (3,), labels),
+        "tokens": (nn.CrossEntropyLoss(WEIGHT), (4, 3), lambda: labels(4, ignored=-100)),
+    }
+    loss, shape, targets = (TORCHS | others)[name]
+    z, y, wide = torch.randn(10, *shape).double(), targets(), copy.deepcopy(loss).double()
+    y = y.double() if name == "soft" else y
+    matrix = torch.autograd.functional.hessian(
+        lambda z: wide(z.mT if name == "tokens" else z, y), z
+    )
+    model, loss = nn.Identity(), "cross_entropy" if name == "plain" else loss
+    found = values(model, split((z, y), 3), "uncertainty", loss=loss)["uncertainty"]
+    assert found == approx(matrix.view(z.numel(), -1).trace().item(), rel=1e-6)
+
+
+def test_uncertainty_near_a_fit_and_of_a_regression():
+    data = torch.tensor([[50.0, 0.0]]), torch.tensor([0])
+    found = values(nn.Identity(), data, "uncertainty")["uncertainty"]
+    assert found == approx(2 * math.exp(-50), rel=1e-9, abs=0)
+    with pytest.raises(NotApplicableError, match="under cross-entropy"):
+        measure(nn.Identity(), (data[0], data[0]), "uncertainty", loss="mse")

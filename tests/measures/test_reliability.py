@@ -1,5 +1,6 @@
 """Calibration, logits, attacks and landscapes."""
 
+import copy
 import math
 
 import numpy as np
@@ -23,7 +24,18 @@ from flatsharp.measures._objective.randomness import stream
 
 
 def test_logits_between_zero_and_one_are_still_logits():
-    assert expected_calibration_error([[0.9, 0.1]], [0]) == approx(0.310, abs=5e-4)
+    assert expected_calibration_error([[0.8, 0]], [0]) == approx(0.310, abs=5e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_probabilities_are_refused_and_their_logarithm_serves(dtype):
+    logits, labels = 3 * torch.randn(50, 5), torch.randint(5, (50,))
+    logits[0, 0] = -1e4
+    probabilities = logits.softmax(1).to(dtype)
+    with pytest.raises(ValueError, match="pass their logarithm"):
+        expected_calibration_error(probabilities, labels)
+    expected = expected_calibration_error(logits, labels)
+    assert expected_calibration_error(probabilities.log(), labels) == approx(expected, abs=2e-3)
 
 
 def test_bins_hold_their_upper_edge():
@@ -171,3 +183,42 @@ def test_overflow_far_from_the_centre_is_infinite(mlp, data):
     grid = loss_landscape(mlp, data, points=3, extent=1e30)
     assert np.isfinite(grid[1, 1])
     assert np.isposinf(grid).sum() == 8
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_landscape_through_checkpoints_under_the_users_loss(cnn, images, count):
+    cnn[0].weight.requires_grad_(False)
+    cnn.register_buffer("mask", torch.tensor([0, -math.inf]))
+    loss, own, others = nn.MultiMarginLoss(), copy.deepcopy(cnn.eval().state_dict()), []
+    for _ in range(count):
+        others.append({k: v + 0.3 * torch.randn_like(v) if v.ndim else v for k, v in own.items()})
+        others[-1]["1.running_var"] = 3 * own["1.running_var"]  # which is negative at −1
+
+    def expected(place):
+        state = {
+            k: v + sum(a * (o[k] - v) for a, o in zip(place, others, strict=True))
+            for k, v in own.items()
+        }
+        state["1.running_var"].clamp_(min=0)
+        return loss(torch.func.functional_call(cnn, state, images[0]), images[1]).item()
+
+    wrapped = [{f"module.{k}": v for k, v in others[0].items()}, *others[1:]]
+    grid = loss_landscape(cnn, images, 5, loss=loss, towards=wrapped)
+    assert grid.shape == (5,) * count
+    for index in np.ndindex(grid.shape):
+        assert grid[index] == approx(expected([i / 2 - 1 for i in index]), rel=1e-4)
+    torch.testing.assert_close(cnn.state_dict(), own, rtol=0, atol=0)
+    assert loss_landscape(cnn, images, 3, loss=loss)[1, 1] == approx(expected([0] * count))
+
+
+def test_checkpoints_that_do_not_fit(mlp, data):
+    state = mlp.state_dict()
+    for towards, cause in [
+        (state, "a list of one or two"),
+        ([state] * 3, "a list of one or two"),
+        ([mlp], "state dicts"),
+        ([{"0.weight": state["0.weight"]}], "Missing key"),
+        ([state | {"0.bias": torch.zeros(1)}], "size mismatch"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            loss_landscape(mlp, data, 3, towards=towards)

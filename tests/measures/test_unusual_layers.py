@@ -153,6 +153,8 @@ BENT = {
     "tensor hook": lambda: Layer(hooked),
     "module hook": with_backward_hook,
     "no_grad": lambda: Layer(torch.no_grad()(lambda _, x: x * 2)),
+    "in place": lambda: Layer(torch.no_grad()(lambda _, x: x.mul_(2))),
+    "list": lambda: Layer(lambda _, x: x * x.new_tensor(x.tolist())),
     "hard Gumbel": lambda: Layer(lambda _, x: functional.gumbel_softmax(x, hard=True)),
     "fake quantisation": lambda: Layer(
         lambda _, x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127)

@@ -26,10 +26,11 @@ from flatsharp.measures._objective.derivatives import (
 from flatsharp.measures._objective.precision import off_mps, operation_name
 from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures._objective.running import Runner
+from flatsharp.measures._objective.second_order import VOUCHED, unfused
 from flatsharp.measures._objective.state import State, attributes
 
 _MERGED = re.compile("_?(is_)?(merged|fused|folded)(_adapters)?")
-_BENDING = ("register_hook", "fake_quantize", "fused_moving_avg", "gumbel", "item", "__float__")
+_BENDING = re.compile("register_hook|fake_quantize|fused_moving|gumbel|item|tolist|data$|__float__")
 
 
 class _Trace(TorchFunctionMode):
@@ -37,23 +38,23 @@ class _Trace(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.used: set[int] = set()
+        self.operations: set[str] = set()
         self.suspects: list[str] = []
         self.running: list[str] = []
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), operation_name(func)
         given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        live = any(tensor.requires_grad for tensor in given)
+        result, name = func(*args, **(kwargs or {})), operation_name(func)
         made = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.is_floating_point()]
         if name.startswith("new_") or name.endswith("_like"):
             return result
         if made:
             self.used.update(map(id, given))
-        if not any(tensor.requires_grad for tensor in given):
-            return result
-        cut = made and not any(tensor.requires_grad for tensor in made)
-        if cut or name.startswith(_BENDING) or (kwargs or {}).get("max_norm"):
+        cut = (made and not any(t.requires_grad for t in made)) or not torch.is_grad_enabled()
+        if live and (cut or _BENDING.match(name) or (kwargs or {}).get("max_norm")):
             self.suspects += self.running[-1:]
         return result
 
@@ -70,12 +71,11 @@ class Audit:
     """Checks of a model on a few examples. Each is made once, when a measure first needs it."""
 
     def __init__(
-        self, runner: Runner, sample: Batch, trainable: list[tuple[Tensor, Tensor]]
+        self, runner: Runner, sample: Batch, trainable: list[tuple[Tensor, Tensor]], by_batch: bool
     ) -> None:
-        self._runner, self._sample = runner, sample
+        self._runner, self._sample, self._by_batch = runner, sample, by_batch
         self._weights = [working for _, working in trainable]
         self._originals = {id(working): original for original, working in trainable}
-        self._passed: set[int] = set()
 
     def require_weights_in_use(self) -> None:
         """Refuse trainable weights that have been folded into others, and would pass for flat."""
@@ -112,7 +112,10 @@ class Audit:
         """Those idle weights that eval mode uses after a call of the model's own `train`."""
         model, woken = self._runner.model, []
         names = [name for name, weight in model.named_parameters() if id(weight) in idle]
-        with borrowed(model), suppress(Exception):  # on copies, and it may never be meant to run
+        with (
+            borrowed(model, self._by_batch),
+            suppress(Exception),
+        ):  # on copies, and it may never be meant to run
             model.train()
             for module in model.modules():
                 module.training = False
@@ -132,23 +135,25 @@ class Audit:
                 enter = partial(trace.enter, name or type(model).__name__)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(trace.leave))
-            with recording(variables), trace:
+            with recording(variables), unfused(), trace:
                 result = self._runner.result(sample)
         trace.used |= leaves([result])
-        nodes = graph_nodes([result])
-        trace.suspects += [
-            type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)
-        ]
+        for node in graph_nodes([result]):
+            trace.operations.add(re.sub(r"Backward\d*$", "", name := type(node).__name__))
+            trace.suspects += [name] * isinstance(node, BackwardCFunction)
         return trace
 
     def require_derivatives(self, order: int) -> None:
-        """Refuse wrong derivatives in θ. First ones are tested only where there is cause."""
-        if order in self._passed:
-            return
-        suspects = self._trace.suspects
-        if order == 2 or suspects:
-            self._require(self._sample, self._weights, order, suspects)
-        self._passed.add(order)
+        """Refuse wrong derivatives in θ. They are tested only where there is cause."""
+        trace = self._trace
+        if trace.suspects or (order == 2 and not trace.operations <= VOUCHED):
+            self._require(self._sample, self._weights, order, trace.suspects)
+
+    def confirms(self, scalar: Callable[[], Tensor], order: int) -> bool:
+        """Whether a function of the model is seen to have that derivative right in θ."""
+        with suppress(RuntimeError), self._in_float64():
+            return matches_differences(scalar, self._weights, order)
+        return False
 
     def require_input_derivatives(self) -> None:
         """Refuse a wrong derivative in the input, which must be one floating-point tensor."""

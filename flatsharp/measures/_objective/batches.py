@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
+from flatsharp.measures._objective.nested import map_tensors
 from flatsharp.measures._objective.precision import off_mps
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
@@ -33,22 +34,17 @@ class Batch:
         return len(self.targets)
 
     def features(self) -> Tensor | None:
-        """The input, if it is one floating-point tensor with a row for each example."""
+        """The input, if it is one dense floating-point tensor with a row for each example."""
         inputs = self.inputs
         if isinstance(inputs, Mapping) and len(inputs) == 1:
             (inputs,) = inputs.values()
         if isinstance(inputs, Tensor) and inputs.is_floating_point():
-            return inputs if inputs.shape[:1] == (len(self),) else None
+            return inputs if self.has_rows() else None
         return None
 
     def inputs_from(self, features: Tensor) -> Any:
         """Other features, in the form that this batch's inputs have."""
         return dict.fromkeys(self.inputs, features) if isinstance(self.inputs, dict) else features
-
-    def size_of_row(self) -> int:
-        """The number of input values for each example."""
-        parts = (part for part in tree_leaves(self.inputs) if part is not None)
-        return max(sum(part.numel() for part in parts) // len(self), 1)
 
     def has_rows(self) -> bool:
         """Whether every input has as many rows as there are examples."""
@@ -110,24 +106,6 @@ def _warn_of_shards(loader: Any) -> None:
                 stacklevel=1,
             )
             return
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
-    """Apply `function` to each tensor or numeric array in nested dicts, lists and tuples."""
-    if isinstance(inputs, Tensor):
-        return function(inputs)
-    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
-        return function(torch.from_numpy(inputs.copy()))
-    if isinstance(inputs, Mapping):
-        return {key: map_tensors(function, value) for key, value in inputs.items()}
-    if isinstance(inputs, PackedSequence):  # its batch sizes must stay on the CPU
-        return PackedSequence(
-            function(inputs.data), inputs.batch_sizes, *map_tensors(function, inputs[2:])
-        )
-    if isinstance(inputs, list | tuple):
-        mapped = [map_tensors(function, value) for value in inputs]
-        return getattr(inputs, "_make", type(inputs))(mapped)
-    return inputs
 
 
 def is_one_batch(data: Any) -> bool:

@@ -1,14 +1,18 @@
 """Working on a user's model without changing it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from flatsharp.measures._objective.precision import off_mps
 from flatsharp.measures._objective.state import Outfit, attributes
+
+Globs = str | Collection[str] | None
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -21,18 +25,39 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def chosen_parameters(model: nn.Module, patterns: Globs) -> set[int]:
+    """The ids of θ: the parameters that match a glob, frozen or not, or else the trainable ones."""
+    if patterns is None:
+        return {id(weight) for weight in model.parameters() if weight.requires_grad}
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, Collection) or {*map(type, patterns)} != {str}:
+        raise TypeError("parameters must be one or more globs over names, such as 'layer4.*'")
+    named = {
+        name: id(weight)
+        for each in (unwrapped(model), model)
+        for name, weight in each.named_parameters(remove_duplicate=False)
+        if weight.is_floating_point()
+    }
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in named):
+            nearest = ", ".join(get_close_matches(pattern, named, 5, 0))
+            raise ValueError(f"parameters={pattern!r} matches no parameter; the nearest: {nearest}")
+    return {named[name] for name in named if any(fnmatchcase(name, p) for p in patterns)}
+
+
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def borrowed(model: nn.Module, by_batch: bool) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Put the model in eval mode on copies of its tensors, in float32 at least.
 
-    Yields (original, copy) for each trainable parameter, a tied one once. The originals are never
-    written to or differentiated, and every module gets its attributes back on exit. Unlike a deep
-    copy of the model, this works with `weight_norm`, patched methods and unpicklable attributes.
+    Yields (original, copy) for each parameter, a tied one once. The originals are never written to
+    or differentiated, and every module gets its attributes back on exit. Unlike a deep copy of the
+    model, this works with `weight_norm`, patched methods and unpicklable attributes.
+    With `by_batch`, normalisation layers use each batch's own statistics, and keep none.
     """
     for name, module in model.named_modules():
-        _require_measurable(name or type(module).__name__, module)
+        _require_measurable(name or type(module).__name__, module, by_batch)
     copies: dict[int, Tensor] = {}
-    trainable: list[tuple[Tensor, Tensor]] = []
+    pairs: list[tuple[Tensor, Tensor]] = []
 
     def copy_of(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
@@ -43,8 +68,7 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
             working = working.float() if short else working.clone()
             if isinstance(tensor, nn.Parameter):
                 working = nn.Parameter(working, requires_grad=False)
-                if tensor.requires_grad:
-                    trainable.append((tensor, working))
+                pairs.append((tensor, working))
             copies[id(tensor)] = working
         return copies[id(tensor)]
 
@@ -59,22 +83,24 @@ def borrowed(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
                 _parameters={name: copy_of(tensor) for name, tensor in module._parameters.items()},
                 _buffers={name: copy_of(tensor) for name, tensor in module._buffers.items()},
             )
+            if by_batch and isinstance(module, _NormBase):
+                module.training, module.track_running_stats = True, False
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = module.scale_grad_by_freq = False
             if isinstance(module, nn.RNNBase):  # these keep a second list of their weights
                 module._flat_weights = [
                     getattr(module, name, None) for name in module._flat_weights_names
                 ]
-        yield trainable
+        yield pairs
 
 
-def _require_measurable(name: str, module: nn.Module) -> None:
+def _require_measurable(name: str, module: nn.Module, by_batch: bool) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{name!r} is TorchScript: pass the module that it was made from")
-    if isinstance(module, _BatchNorm) and module.running_mean is None:
+    if isinstance(module, _BatchNorm) and module.running_mean is None and not by_batch:
         raise ValueError(
             f"the batch norm {name!r} has no running statistics, so every measure would depend "
-            "on how the examples are batched: build it with track_running_stats=True"
+            "on how the examples are batched: pass batch_norm='batch' to `measure` or `hessian`"
         )
     for parameter in module.parameters(recurse=False):
         if nn.parameter.is_lazy(parameter):

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from flatsharp.measures._objective.nested import floats_in
+
 _WRONG_SHAPE = re.compile(r"shape|size of tensor|input size|channels|Expected \dD")
 
 
@@ -106,16 +108,15 @@ def _takes_one_argument(model: nn.Module) -> bool:
     return len(inspect.signature(model.forward).parameters) == 1
 
 
-def main_output(output: Any) -> Tensor:
-    """The logits, or the like, in what a model returned."""
-    found = output
+def main_output(output: Any, *, whole: bool = False) -> Any:
+    """The logits in what a model returned. Failing those its first tensor or, if `whole`, all."""
     if isinstance(output, Mapping):
-        found = output.get("logits", output.get("out"))
-    elif hasattr(output, "logits"):
-        found = output.logits
-    elif isinstance(output, list | tuple) and output:
-        found = output[0]
-    if not isinstance(found, Tensor) or not found.is_floating_point():
+        found = output.get("logits", output if whole else output.get("out"))
+    elif isinstance(output, list | tuple) and not hasattr(output, "logits"):
+        found = output if whole else next(iter(output), None)
+    else:
+        found = getattr(output, "logits", output)
+    if not floats_in(found) or not (whole or isinstance(found, Tensor)):
         kind = found.dtype if isinstance(found, Tensor) else type(output).__name__
         raise TypeError(
             "the model must return a floating-point tensor, a tuple that starts with one, or an "

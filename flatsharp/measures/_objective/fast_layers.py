@@ -21,7 +21,7 @@ def fast_layers(model: nn.Module) -> Iterator[None]:
     """Reroute the model's stock Conv2d and BatchNorm2d layers. Subclasses are left alone."""
     with ExitStack() as stack:
         for module in model.modules():
-            if "forward" in vars(module):
+            if "forward" in vars(module) or module.training:
                 continue
             if type(module) is nn.BatchNorm2d and module.weight is not None:
                 vars(module)["forward"] = partial(_batch_norm, module)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,16 +14,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from flatsharp.measures._objective.checks import NotApplicableError
-from flatsharp.measures._objective.derivatives import gradients, leaves, matches_differences
+from flatsharp.measures._objective.derivatives import (
+    gradients,
+    leaves,
+    matches_differences,
+    recording,
+)
 from flatsharp.measures._objective.losses import Loss, LossFunction
+from flatsharp.measures._objective.nested import flat, floats_in, map_rows, map_tensors, tensors_in
 from flatsharp.measures._objective.precision import Widened, operation_name
 from flatsharp.measures._objective.randomness import global_generators, seeded_globals
 
+_TORCHS = ("torch.nn.functional", "torch.nn.modules.loss")
 _REMEDIES = (
     "For class weights or ignored labels, pass torch's loss module itself, such as "
     "nn.CrossEntropyLoss(weight, ignore_index=...). For any loss, pass all the data as one batch. "
     "For the mean of a loss that is defined on each batch, such as a contrastive one, return "
-    "loss.expand(len(outputs))"
+    "loss.expand(len(targets))"
 )
 
 
@@ -50,23 +58,25 @@ class FunctionLoss(Loss):
     def __init__(
         self, function: LossFunction, model: nn.Module, trainable: list[tuple[Tensor, Tensor]]
     ) -> None:
+        home = getattr(getattr(function, "func", function), "__module__", None)
+        self.form = "logits" if home in _TORCHS else "whole"
         self._copies = {id(original): working for original, working in trainable}
         if isinstance(function, nn.Module):  # a copy, which shares what it holds of the model
             shared = chain(model.modules(), model.parameters(), (pair[0] for pair in trainable))
             function = copy.deepcopy(function, {id(part): part for part in shared})
         self._function, self._redirect = function, _Redirect(self._copies)
-        self._first: tuple[Tensor, Tensor] | None = None
-        self._previous: tuple[Tensor, Tensor] | None = None
+        self._first: tuple[Any, Tensor] | None = None
+        self._previous: tuple[Any, Tensor] | None = None
         self._checked: set[int] = set()
         self._penalised = self._scalar = False
 
-    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def prepare(self, outputs: Any, targets: Tensor) -> Tensor:
         return targets.double() if targets.is_floating_point() else targets
 
-    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def each(self, outputs: Any, targets: Tensor) -> Tensor:
         with Widened(torch.float64), self._redirect:
-            losses = self._function(outputs.clone(), targets.clone())
-        count = len(outputs)
+            losses = self._function(*map_tensors(Tensor.clone, (outputs, targets)))
+        count = len(targets)
         if not isinstance(losses, Tensor) or losses.shape not in ((), (count,), (count, 1)):
             found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise ValueError(
@@ -76,7 +86,7 @@ class FunctionLoss(Loss):
         self._scalar |= losses.ndim == 0
         return losses.reshape(-1).expand(count).double()
 
-    def check(self, outputs: Tensor, targets: Tensor) -> None:
+    def check(self, outputs: Any, targets: Tensor) -> None:
         if self._first is None:
             self._first = outputs, targets
         with torch.enable_grad():
@@ -89,16 +99,21 @@ class FunctionLoss(Loss):
         self._penalised |= bool(held & set(map(id, self._copies.values())))
         previous, self._previous = self._previous, (outputs, targets)
         if previous is not None and self._scalar:
-            self._require_mean(previous, float(losses.detach().sum()))
+            self._require_mean(previous, outputs, targets, float(losses.detach().sum()))
 
     @torch.no_grad()
-    def _require_mean(self, previous: tuple[Tensor, Tensor], total: float) -> None:
+    def _require_mean(self, previous: tuple, outputs: Any, targets: Tensor, total: float) -> None:
         """Two batches together must give what they give apart."""
-        assert self._previous is not None
         apart, together = total + float(self.each(*previous).sum()), math.nan
+        more = iter(tensors_in((outputs, targets)))
+
+        def join(part: Tensor) -> Tensor:
+            other = next(more)
+            rows = [len(previous[1]), len(targets)]
+            return torch.cat([part, other]) if [*part.shape[:1], *other.shape[:1]] == rows else part
+
         with suppress(RuntimeError, ValueError, IndexError):  # they may not fit together
-            joined = map(torch.cat, zip(previous, self._previous, strict=True))
-            together = float(self.each(*joined).sum())
+            together = float(self.each(*map_tensors(join, previous)).sum())
         if not math.isclose(apart, together, rel_tol=1e-6, abs_tol=1e-12):
             raise ValueError(
                 "the loss function gives one number for a batch, which is not a mean over its "
@@ -108,49 +123,52 @@ class FunctionLoss(Loss):
     def require_derivatives(self, order: int) -> None:
         if order in self._checked or self._first is None:
             return
-        outputs, targets = self._first[0].clone(), self._first[1]
+        outputs, targets = map_tensors(Tensor.clone, self._first)
 
         def scalar() -> Tensor:
-            with seeded_globals(0, global_generators([outputs.device])):
+            with seeded_globals(0, global_generators([targets.device])):
                 return self.each(outputs, targets).mean()
 
         with suppress(RuntimeError):  # a moved output may have left the function's domain
-            if self._redirect.detached or not matches_differences(scalar, [outputs], order):
+            right = matches_differences(scalar, floats_in(outputs), order)
+            if self._redirect.detached or not right:
                 raise NotApplicableError(
-                    "the loss function's backward pass is not its derivative: take any .detach(), "
-                    ".data, no_grad or custom backward out of it"
+                    "the loss function's backward pass is not its derivative in the outputs, as "
+                    "with CTC: else take any .detach(), .data, no_grad or custom backward out of it"
                 )
         self._checked.add(order)
 
-    def apart(self, outputs: Tensor, targets: Tensor, *, of_outputs: bool = True) -> Tensor:
+    def apart(self, outputs: Any, targets: Tensor, *, of_outputs: bool = True) -> Tensor:
         if self._penalised and of_outputs:
             raise NotApplicableError(
                 "it needs a loss of the outputs alone, and the loss function holds the model's "
                 "weights: leave the penalty out for this measure"
             )
         self.require_derivatives(1)
-        with torch.enable_grad():
-            free = outputs.detach().requires_grad_()
+        free = map_tensors(Tensor.detach, outputs)
+        with recording(parts := floats_in(free)):
             whole = self.each(free, targets)
             if not whole.requires_grad:
                 raise NotApplicableError("the loss function has no gradient in the outputs")
             # If each loss depends on its own row alone, weighting the losses weights the slopes.
-            weights = torch.linspace(1, 2, len(free)).to(free)
-            slopes = gradients([whole.sum()], [free], keep=True)[0].reshape(len(free), -1)
-            try:
-                found = gradients([self._by_row(free, targets) @ weights], [free])[0]
-            except (RuntimeError, ValueError, IndexError):
-                found = None
-        if found is None or (
-            (found.reshape(slopes.shape) / weights[:, None] - slopes).norm() > 1e-6 * slopes.norm()
-        ):
+            weights = torch.linspace(2, 3, len(targets)).to(whole)
+            slopes = gradients([whole.sum()], parts, keep=True)
+            slopes = map_rows(
+                lambda s: torch.einsum("n...,n->n...", s, weights), slopes, len(whole)
+            )
+            expected, found = flat(slopes), None
+            with suppress(RuntimeError, ValueError, IndexError):
+                found = flat(gradients([self._by_row(free, targets) @ weights], parts))
+        if found is None or (found - expected).norm() > 1e-6 * expected.norm():
             raise NotApplicableError(
                 "it needs each example's own loss, and the loss function ties the examples of a "
                 "batch together; for class weights or ignored labels, pass torch's loss module"
             )
         return self._by_row(outputs, targets)
 
-    def _by_row(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _by_row(self, outputs: Any, targets: Tensor) -> Tensor:
         if not self._scalar:
             return self.each(outputs, targets)
-        return torch.cat([*map(self.each, outputs.split(1), targets.split(1))])
+        rows = (itemgetter(slice(row, row + 1)) for row in range(len(targets)))
+        pairs = (map_rows(row, (outputs, targets), len(targets)) for row in rows)
+        return torch.cat([self.each(*pair) for pair in pairs])

@@ -3,15 +3,16 @@
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flatsharp.measures._objective.batches import Batch
-from flatsharp.measures._objective.running import Runner
+from flatsharp.measures._objective.running import Form, Runner
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[[Any, Tensor], Tensor]
 
 
 class Loss:
@@ -20,10 +21,11 @@ class Loss:
     name = "custom"
     opaque = False  # it is the user's code, which may read the weights or the whole batch
     whole: str | None = None  # why it is known not to come apart into examples
+    form: Form = "logits"
 
-    def outputs(self, runner: Runner, batch: Batch, draw: int) -> Tensor:
+    def outputs(self, runner: Runner, batch: Batch, draw: int) -> Any:
         """Run the model for what `each` takes."""
-        return runner.outputs(batch.inputs, len(batch), draw)
+        return runner.outputs(batch.inputs, len(batch), draw, whole=self.form == "whole")
 
     def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Check the targets, and give them the form that `each` takes."""
@@ -36,6 +38,10 @@ class Loss:
     def apart(self, outputs: Tensor, targets: Tensor, *, of_outputs: bool = True) -> Tensor:
         """The same, if each depends on its own example alone (`of_outputs`: on its outputs)."""
         return self.each(outputs, targets)
+
+    def masses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits with classes on axis 1, and Σ m_c for each cross-entropy −Σ m_c·log p_c."""
+        return logits, logits.new_ones(len(logits))
 
     def shares(self, targets: Tensor) -> Tensor:
         """What each example adds to the divisor, from the targets as they were given."""
@@ -60,7 +66,7 @@ class CrossEntropy(Loss):
         if targets.shape != outputs.shape:
             return class_labels(outputs, targets)
         targets = targets.double()
-        if not _are_probabilities(targets, 1e-2):
+        if not are_probabilities(targets, 1e-2):
             raise ValueError(
                 "targets shaped like the logits must be class probabilities that sum to 1: "
                 "otherwise pass the loss of training, such as 'mse' or nn.BCEWithLogitsLoss()"
@@ -123,13 +129,14 @@ def _require_logit_shape(logits: Tensor) -> None:
         )
 
 
-def _are_probabilities(rows: Tensor, tolerance: float) -> bool:
+def are_probabilities(rows: Tensor, tolerance: float) -> bool:
+    """Whether no entry is negative, and each row sums to 1."""
     return bool((rows >= 0).all() & ((rows.sum(1) - 1).abs() <= tolerance).all())
 
 
 def warn_of_probabilities(logits: Tensor) -> None:
     """Say so if cross-entropy is about to be taken of a softmax."""
-    if _are_probabilities(logits, 1e-6):
+    if are_probabilities(logits, 1e-6):
         warnings.warn(
             "the model's outputs look like probabilities, but cross-entropy takes them for "
             "logits: remove the final softmax, or pass a loss function that expects it",

@@ -99,14 +99,14 @@ class KnownLoss(TorchLoss):
             )
 
 
-def model_loss(runner: Runner, batches: list[Batch], weights: list[Tensor]) -> Loss:
+def model_loss(runner: Runner, batches: list[Batch], weights: list[Tensor], by_batch: bool) -> Loss:
     """Find out from the data what the model's loss is a mean over."""
-    rows = _varied_rows(batches) if len(batches) > 1 else []
+    rows = _varied_rows(batches) if len(batches) > 1 and not by_batch else []
     usable = (batch for batch in batches if _labels(batch.targets).any())
     trial = joined(rows) if len(rows) > 1 else next(usable, batches[0])
     if known := _recognised(runner, trial, weights):
         return known
-    if len(batches) == 1:
+    if len(batches) == 1 or by_batch:
         return ModelLoss(_examples)
     ways: list[Callable[[Tensor], Tensor]] = [_examples]
     if not trial.targets.is_floating_point():

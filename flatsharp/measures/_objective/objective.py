@@ -16,10 +16,9 @@ from flatsharp.measures._objective.batches import (
     chunks,
     is_one_batch,
     joined,
-    map_tensors,
     read_batches,
 )
-from flatsharp.measures._objective.borrowing import borrowed, unwrapped
+from flatsharp.measures._objective.borrowing import Globs, borrowed, chosen_parameters, unwrapped
 from flatsharp.measures._objective.calling import require_no_own_labels
 from flatsharp.measures._objective.checks import NotApplicableError, require_finite
 from flatsharp.measures._objective.derivatives import gradients, recording
@@ -27,6 +26,7 @@ from flatsharp.measures._objective.function_loss import FunctionLoss
 from flatsharp.measures._objective.layout import try_channels_last
 from flatsharp.measures._objective.losses import CrossEntropy, Loss, LossFunction
 from flatsharp.measures._objective.model_loss import model_loss
+from flatsharp.measures._objective.nested import flat, map_tensors
 from flatsharp.measures._objective.precision import exact_arithmetic, off_mps
 from flatsharp.measures._objective.randomness import derived_seed, global_generators, seeded_globals
 from flatsharp.measures._objective.running import Runner
@@ -41,41 +41,48 @@ class Objective:
     """The mean loss of a borrowed model over fixed batches. Make one with `objective_of`.
 
     L is the sum of every batch's `losses` over `count`, the loss's divisor on all the data.
-    θ is one flat vector of the trainable parameters, in the order of `model.parameters()`.
+    θ is one flat vector of the chosen parameters, in the order of `model.parameters()`.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        trainable: list[tuple[Tensor, Tensor]],
+        pairs: list[tuple[Tensor, Tensor]],
+        chosen: set[int],
         data: Any,
         loss: str | LossFunction,
         seed: int,
         generators: list[torch.Generator],
-        progress: bool | None,
+        by_batch: bool,
     ) -> None:
+        theta = [pair for pair in pairs if id(pair[0]) in chosen]
+        trainable = [pair for pair in pairs if id(pair[0]) in chosen or pair[0].requires_grad]
         given = _resolved(loss, model, trainable)
-        self.model, self.progress, self.labelled = model, progress, given is None
+        self.model, self.labelled, self._by_batch = model, given is None, by_batch
+        self.progress: bool | None = False
         self.label = ""  # of the progress bar
-        self._originals = [original for original, _ in trainable]
-        self._copies = [copy for _, copy in trainable]
+        self._originals = [original for original, _ in theta]
+        self._copies = [copy for _, copy in theta]
+        self._sound: set[int] = set()  # the orders of the derivatives that have been checked
         self._generators = generators
         self._targets: dict[int, Tensor] = {}
         self.batches = read_batches(data, need_targets=not self.labelled)
         if isinstance(given, TorchLoss | CrossEntropy):
             require_no_own_labels(model, self.batches[0].inputs, self.batches[0].targets)
         if given is None or given.opaque:  # a penalty may pick the weights by this flag
-            for copy in self._copies:
+            for _, copy in trainable:
                 copy.requires_grad_()
 
-        runner = Runner(model, generators, derived_seed(seed, "model"), labelled=self.labelled)
-        self._runner, self.placed, self.run = runner, runner.placed, runner.outputs
+        runner = Runner(
+            model, generators, derived_seed(seed, "model"), given.form if given else "loss"
+        )
+        self.runner, self.placed, self.run = runner, runner.placed, runner.outputs
         self.device, self.dtype = runner.device, runner.dtype
         self.repeatable = not runner.own_generators
-        sample, result = runner.inspect(self.batches, self._originals)
-        self._sample, self.audit = sample, Audit(runner, sample, trainable)
-        self.loss = given or model_loss(runner, self.batches, self._copies)
-        if not self.labelled and not self.loss.opaque:
+        sample, result = runner.inspect(self.batches, self._originals, whole=by_batch)
+        self._sample, self.audit = sample, Audit(runner, sample, theta, by_batch)
+        self.loss = given or model_loss(runner, self.batches, self._copies, by_batch)
+        if not (self.labelled or self.loss.opaque or by_batch):
             self._cut_batches(result[0].numel(), one=is_one_batch(data))
         known = result if self.repeatable and not self.labelled else None
         try_channels_last(model, self.probe, known)
@@ -86,6 +93,10 @@ class Objective:
         if not self._total > 0:
             raise ValueError("every label is ignored or has no weight: pass some that count")
         self.count = self.loss.divisor(self._total)
+        shapes = {batch.targets.shape[1:]: index for index, batch in enumerate(self.batches)}
+        if len(shapes) > 1 and isinstance(self.loss, TorchLoss):
+            for index in [*shapes.values()][:2]:  # one of any two shows where the classes lie
+                self.outputs_and_targets(index)
 
     def _cut_batches(self, outputs: int, *, one: bool) -> None:
         """Cut large batches up, for speed and memory, if the model is seen to allow it."""
@@ -100,9 +111,18 @@ class Objective:
         ]
         if len(parts := max(cuts, key=len)) > 1:
             first, last = parts[0], parts[-1]
-            rows = len(first) if one else max(2, TRIAL // first.size_of_row())
-            if self._runner.treats_apart(joined([first[:rows], last[-rows:]]), cut=self.repeatable):
+            rows = len(first) if one else max(2, TRIAL // flat(first[:1].inputs).numel())
+            if self.runner.treats_apart(joined([first[:rows], last[-rows:]]), cut=self.repeatable):
                 self.batches = [*chain(*cuts)]
+
+    @cached_property
+    def separate(self) -> bool:
+        """Whether each row of the outputs is seen to depend on its own row of the inputs alone."""
+        require_finite(self.probe())
+        sample = self._sample if len(self._sample) > 1 else max(self.batches, key=len)
+        return (
+            len(sample) < 2 or not sample.has_rows() or self.runner.treats_apart(sample, cut=False)
+        )
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -167,11 +187,17 @@ class Objective:
                 yield
 
     def _require_derivatives(self, order: int) -> None:
-        if self.weights:
-            self.audit.require_derivatives(order)
+        if not self.weights or order in self._sound:
+            return
+        self.audit.require_derivatives(order)
         if self.loss.opaque and not self._targets:
             self.outputs_and_targets(0)
-        self.loss.require_derivatives(order)
+        try:
+            self.loss.require_derivatives(order)
+        except NotApplicableError:  # CTC's is right only together with the model's log-softmax
+            if not self.audit.confirms(lambda: self.losses(0).mean(), order):
+                raise
+        self._sound.add(order)
 
     @contextmanager
     def lent(self, seed: int) -> Iterator[tuple[nn.Module, list[tuple[Any, Tensor]]]]:
@@ -180,11 +206,11 @@ class Objective:
         batches = [map_tensors(place, (batch.inputs, batch.targets)) for batch in self.batches]
         with (
             recording(self._copies),
-            borrowed(self.model) as trainable,
+            borrowed(self.model, self._by_batch) as pairs,
             seeded_globals(seed, self._generators),
         ):
-            for _, copy in trainable:
-                copy.requires_grad_()
+            for original, copy in pairs:
+                copy.requires_grad_(original.requires_grad)
             yield self.model, batches
 
     def steps(self, total: int) -> Iterable[int]:
@@ -199,16 +225,16 @@ class Objective:
 
     def probe(self) -> Tensor:
         """The outputs for as few examples as can safely be cut from the data."""
-        return self.loss.outputs(self._runner, self._sample, 0)
+        return flat(self.loss.outputs(self.runner, self._sample, 0))
 
-    def outputs_and_targets(self, index: int) -> tuple[Tensor, Tensor]:
+    def outputs_and_targets(self, index: int) -> tuple[Any, Tensor]:
         """One batch's outputs, and its targets as the loss takes them. Checked the first time."""
         batch = self.batches[index]
-        outputs = self.loss.outputs(self._runner, batch, index)
+        outputs = self.loss.outputs(self.runner, batch, index)
         if index not in self._targets:
-            require_finite(outputs)
-            targets = self.loss.prepare(outputs.detach(), given := batch.targets.to(outputs.device))
-            self.loss.check(outputs.detach(), targets)
+            require_finite(values := flat(seen := map_tensors(Tensor.detach, outputs)))
+            targets = self.loss.prepare(seen, given := batch.targets.to(values.device))
+            self.loss.check(seen, targets)
             self._targets[index] = given if targets.is_set_to(given) else targets  # see `mean`
         return outputs, self._targets[index]
 
@@ -282,13 +308,19 @@ def objective_of(
     loss: str | LossFunction = "cross_entropy",
     seed: int = 0,
     progress: bool | None = False,
+    parameters: Globs = None,
+    batch_norm: str = "running",
 ) -> Iterator[Objective]:
     """Borrow the model and fix the data. The model and torch are as they were on exit."""
-    model, seed = unwrapped(model), whole_number("seed", seed, 0)
+    inner, seed = unwrapped(model), whole_number("seed", seed, 0)
+    chosen = chosen_parameters(model, parameters)
+    by_batch = one_of("batch_norm", batch_norm, ("running", "batch")) == "batch"
     if progress is not None and not isinstance(progress, bool):
         raise TypeError(f"progress must be True, False or None, not {progress!r}")
-    with measuring(model, seed) as generators, borrowed(model) as trainable:
-        yield Objective(model, trainable, data, loss, seed, generators, progress)
+    with measuring(inner, seed) as generators, borrowed(inner, by_batch) as pairs:
+        objective = Objective(inner, pairs, chosen, data, loss, seed, generators, by_batch)
+        objective.progress = progress
+        yield objective
 
 
 @contextmanager

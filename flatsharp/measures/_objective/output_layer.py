@@ -48,7 +48,7 @@ def watching(layers: Sequence[nn.Linear], *, cut: bool = False) -> Iterator[list
         features = [*args, *kwargs.values()][0].detach().clone()
         kept = result.detach().requires_grad_(cut)
         calls.append(LayerCall(layer, features, kept))
-        return kept.clone()  # what follows may work in place
+        return (kept if cut else result).clone()  # what follows may work in place
 
     with ExitStack() as stack:
         for layer in layers:

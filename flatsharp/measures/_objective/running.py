@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import chain
-from typing import Any
+from itertools import chain, product
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from flatsharp.measures._objective.batches import Batch, map_tensors
+from flatsharp.measures._objective.batches import Batch
 from flatsharp.measures._objective.calling import call, call_with_labels, main_output, own_loss
 from flatsharp.measures._objective.checks import is_close
 from flatsharp.measures._objective.derivatives import leaves
+from flatsharp.measures._objective.nested import flat, floats_in, map_tensors, table
 from flatsharp.measures._objective.precision import Widened
 from flatsharp.measures._objective.randomness import rewound, seed_globals
 from flatsharp.measures._objective.state import Slot, State, own_generators
+
+Form = Literal["logits", "whole", "loss"]  # what is taken of the model's outputs
 
 
 class Runner:
     """Gives each pass the same global randomness, the same state and full precision."""
 
     def __init__(
-        self, model: nn.Module, generators: list[torch.Generator], seed: int, *, labelled: bool
+        self, model: nn.Module, generators: list[torch.Generator], seed: int, form: Form
     ) -> None:
         tensors = chain(model.parameters(), model.buffers())
         first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
@@ -29,7 +32,9 @@ class Runner:
         self.dtype = torch.float32 if first is None else first.dtype
         self.model, self.own_generators = model, own_generators(model)
         self.widens = False  # whether the model casts to less than `dtype`, which is then undone
-        self._labelled, self._generators, self._seed = labelled, generators, seed
+        self.differentiates = False  # whether `forward` takes derivatives itself
+        self._tracks_inputs = False  # whether it needs inputs that require gradients for that
+        self._form, self._generators, self._seed = form, generators, seed
         self._state = State(model)
         self._unsteady: list[Slot] = []
 
@@ -38,28 +43,30 @@ class Runner:
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self.device, dtype, copy=copy)
 
-    def outputs(self, inputs: Any, examples: int, draw: int = 0) -> Tensor:
+    def outputs(self, inputs: Any, examples: int, draw: int = 0, *, whole: bool = False) -> Any:
         """The model's outputs in float64. One `draw` always gets the same global randomness."""
-        outputs = main_output(self._run(call, inputs, draw))
-        if examples == 1 and outputs.shape[:1] != (1,):  # the model ends in .squeeze()
-            outputs = outputs[None]
-        if outputs.shape[:1] != (examples,):
+        outputs = main_output(self._run(call, inputs, draw), whole=whole)
+        if examples == 1 and isinstance(outputs, Tensor) and 1 not in outputs.shape:
+            outputs = outputs[None]  # the model ends in .squeeze()
+        if not whole and outputs.shape[:1] != (examples,):
             raise ValueError(
                 f"the model's outputs have shape {tuple(outputs.shape)} for {examples} targets: "
-                "inputs, outputs and targets must have one row for each example"
+                "outputs and targets must have one row for each example"
             )
-        return outputs.double()
+        return map_tensors(lambda t: t.double() if t.is_floating_point() else t, outputs)
 
     def with_labels(self, batch: Batch, draw: int = 0) -> tuple[Tensor, Tensor | None]:
         """The model's own loss, and its logits if it returns them."""
         return own_loss(self._run(call_with_labels, (batch.inputs, batch.targets, batch.key), draw))
 
-    def result(self, batch: Batch) -> Tensor:
+    def result(self, batch: Batch, *, by_row: bool = False) -> Tensor:
         """What a check of the model looks at: its outputs, or its own loss. It leaves no trace."""
         with rewound(self.own_generators):
-            if self._labelled:
-                return self.with_labels(batch)[0].double()
-            return self.outputs(batch.inputs, len(batch))
+            if self._form == "loss":
+                found: Any = self.with_labels(batch)[by_row]
+            else:
+                found = self.outputs(batch.inputs, len(batch), whole=self._form == "whole")
+        return (table(found, len(batch)) if by_row else flat(found)).double()
 
     def treats_apart(self, batch: Batch, *, cut: bool) -> bool:
         """Whether each half of a batch gives its own outputs without the other.
@@ -68,36 +75,48 @@ class Runner:
         shape, and so the model's random draws.
         """
         rows, half = torch.arange(len(batch)), len(batch) // 2
+        halves = (rows[:half], rows[half:]) if cut else (rows * (rows < half), rows.clamp(min=half))
         try:
-            whole = self.result(batch)
-            first = self.result(batch[:half] if cut else batch[rows * (rows < half)])[:half]
-            second = self.result(batch[half:] if cut else batch[rows.clamp(min=half)])
-            parts = torch.cat([first, second[half - len(batch) :]])
+            whole, first, second = (self.result(batch[i], by_row=True) for i in (rows, *halves))
         except Exception:  # it takes whole batches only; any other error comes again
             return False
-        return is_close(parts, whole)
+        return is_close(torch.cat([first[:half], second[half - len(batch) :]]), whole)
 
     def _run(self, function: Callable[[nn.Module, Any], Any], inputs: Any, draw: int) -> Any:
         seed_globals((self._seed + draw) % 2**32, self._generators)
         self._state.restore(self._unsteady)
         # The copy protects the data from a model that works in place.
         inputs = map_tensors(lambda tensor: self.placed(tensor, copy=True), inputs)
-        with Widened(self.dtype) if self.widens else nullcontext():
-            return function(self.model, inputs)
+        for tensor in floats_in(inputs) if self._tracks_inputs else ():
+            tensor.requires_grad_()
+        wanted = torch.is_grad_enabled()
+        with (
+            torch.set_grad_enabled(wanted or self.differentiates),
+            Widened(self.dtype) if self.widens else nullcontext(),
+        ):
+            output = function(self.model, inputs)
+        return map_tensors(Tensor.detach, output) if self.differentiates and not wanted else output
 
-    def inspect(self, batches: list[Batch], originals: list[Tensor]) -> tuple[Batch, Tensor]:
+    def inspect(
+        self, batches: list[Batch], originals: list[Tensor], *, whole: bool
+    ) -> tuple[Batch, Tensor]:
         """Learn the model's habits, on as few examples as it takes. Gives those and the result."""
-        first, last = batches[0], batches[-1]
-        sample = first[:2] if first.has_rows() else first
-        other = last[-2:] if last.has_rows() else last
-        hooks, writes = self._hooks(), self._writes()
-        try:
-            result, watch = self._watched(sample)
-        except Exception:  # it may take whole batches only; any other error comes again
-            self._state.restore(self._state.changed())
-            sample, other, watch = first, last, None
-        if watch is None:
-            result, watch = self._watched(sample)
+        hooks, writes, first, last = self._hooks(), self._writes(), batches[0], batches[-1]
+        few = first.has_rows() and last.has_rows() and not whole
+        samples = [(first[:2], last[-2:]), (first, last)] if few else [(first, last)]
+        errors = []
+        for (sample, other), self._tracks_inputs in product(samples, (False, True)):  # noqa: B007
+            try:
+                with torch.enable_grad(), Widened(self.dtype) as watch:
+                    result = self.result(sample)
+                break
+            except Exception as error:  # it may take whole batches only, or differentiate in them
+                self._state.restore(self._state.changed())
+                errors.append(error)
+        else:
+            raise errors[-2]
+        del errors  # their tracebacks hold this frame
+        self.differentiates = "grad" in watch.names
         self.widens = watch.acted
         if leaves([result]) & set(map(id, originals)):
             raise ValueError(
@@ -120,10 +139,6 @@ class Runner:
             if hooks == self._hooks():  # otherwise it was setting itself up, as it should once
                 self._unsteady = changed  # a cache of the weights must not outlive them
         return sample, result
-
-    def _watched(self, batch: Batch) -> tuple[Tensor, Widened]:
-        with torch.enable_grad(), Widened(self.dtype) as watch:
-            return self.result(batch), watch
 
     def _hooks(self) -> int:
         return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in self.model.modules())

@@ -1,4 +1,4 @@
-"""Stand-ins for the fused operations whose second derivative torch lacks or gets wrong."""
+"""The operations whose second derivative torch has right, and stand-ins for some others."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+# Nodes of autograd's graph. The tests compare each one with finite differences.
+VOUCHED = frozenset(
+    """Abs AccumulateGrad AdaptiveAvgPool2D Add Addmm Alias AsStrided AvgPool2D Bmm Cat Clamp Clone
+    ConstantPadNd Convolution Cos Div Elu Embedding Exp Expand Flip Gelu Hardswish Hardtanh Index
+    LeakyRelu Log LogSoftmax MaskedFill MaxPool2DWithIndices Mean Mm Mul NativeBatchNorm
+    NativeGroupNorm NativeLayerNorm Neg Permute PixelUnshuffle Pow Relu Repeat ReshapeAlias Roll
+    Rsqrt Rsub SafeSoftmax Select Sigmoid Silu Sin Slice Softmax Softplus Split SplitWithSizes Sqrt
+    Squeeze Stack Sub Sum T Tanh ToCopy Transpose Unbind UnsafeView Unsqueeze View Where""".split()  # noqa: SIM905
+)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -31,7 +41,10 @@ class _Substitute(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if kwargs.get("weight", 1) is None and kwargs.get("bias") is not None:
+            kwargs["weight"] = torch.ones_like(kwargs["bias"])  # a norm's shift needs a gain
+        return _STAND_INS.get(func, func)(*args, **kwargs)
 
 
 @contextmanager

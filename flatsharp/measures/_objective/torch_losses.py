@@ -29,8 +29,8 @@ def is_torch_loss(loss: Any) -> bool:
 class TorchLoss(Loss):
     """What the module would give for all the data as one batch.
 
-    Classes lie along axis 1, as in torch. They lie along the last where only that fits the
-    labels, or with `classes_last`.
+    Classes lie along axis 1, as in torch, or along the last where only that fits the labels. A
+    batch that both fit follows those seen before it, or else `classes_last`.
     """
 
     def __init__(self, module: Any, *, classes_last: bool = False) -> None:
@@ -97,21 +97,24 @@ class TorchLoss(Loss):
                 f"the labels have shape {tuple(labels.shape)} and the logits "
                 f"{tuple(logits.shape)}: give one class index for each example, pixel or token"
             )
-        classes, weight = logits.shape[self._class_axis(logits, labels)], self._module.weight
+        if shapes[0] != shapes[1]:
+            self._classes_last = labels.shape == shapes[1]
+        classes, weight = logits.shape[-1 if self._classes_last else 1], self._module.weight
         if weight is not None and weight.shape != (classes,):
             raise ValueError(
                 f"the loss has {len(weight)} class weights for {classes} classes: give one for each"
             )
         return labels_in_range(labels, classes, self._module.ignore_index)
 
-    def _class_axis(self, logits: Tensor, labels: Tensor) -> int:
-        if self._classes_last and logits.shape[:-1] == labels.shape:
-            return -1
-        return 1 if logits.shape[2:] == labels.shape[1:] else -1
-
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        examples = len(outputs)
-        by_label = isinstance(self._module, _BY_CLASS) and not targets.is_floating_point()
-        if by_label and self._class_axis(outputs, targets) == -1:
-            outputs, targets = outputs.flatten(0, -2), targets.flatten()
-        return self._module(outputs, targets).reshape(examples, -1).sum(1)
+        terms = self._module(*self._in_torchs_order(outputs, targets))
+        return terms.reshape(len(outputs), -1).sum(1)
+
+    def masses(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits, targets = self._in_torchs_order(logits, targets)
+        return logits, self._module(0 * logits, targets) / math.log(logits.shape[1])
+
+    def _in_torchs_order(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if self._classes_last and outputs.shape[:-1] == targets.shape:
+            return outputs.flatten(0, -2), targets.flatten()
+        return outputs, targets

@@ -1,0 +1,64 @@
+"""Tensors inside the tuples, dicts and records in which models take and give them."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same structure, with `function` applied to each tensor or numeric array in it."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return function(torch.from_numpy(value.copy()))
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        data, *orders = map_tensors(function, (value.data, *value[2:]))
+        return PackedSequence(data, value.batch_sizes, *orders)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([map_tensors(function, v) for v in value])
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, dict) else {}
+        for key in value:
+            mapped[key] = map_tensors(function, value[key])
+        return mapped
+    record = is_dataclass(type(value)) or isinstance(value, SimpleNamespace | Distribution)
+    if record and hasattr(value, "__dict__"):
+        vars(value := copy.copy(value)).update(map_tensors(function, vars(value)))
+    return value
+
+
+def map_rows(function: Callable[[Tensor], Any], value: Any, rows: int) -> Any:
+    """The same, for only the tensors with that many rows."""
+    return map_tensors(lambda part: function(part) if part.shape[:1] == (rows,) else part, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in a structure."""
+    found: list[Tensor] = []
+    map_tensors(lambda part: found.append(part) or part, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    """Those of them that are floating-point."""
+    return [part for part in tensors_in(value) if part.is_floating_point()]
+
+
+def flat(value: Any) -> Tensor:
+    """A tensor as it is, or a structure's floating-point values as one vector."""
+    parts = floats_in(value)
+    return value if isinstance(value, Tensor) else torch.cat([part.flatten() for part in parts])
+
+
+def table(value: Any, rows: int) -> Tensor:
+    """A structure's floating-point tensors with that many rows, side by side."""
+    parts = [part.reshape(rows, -1) for part in floats_in(value) if part.shape[:1] == (rows,)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
