@@ -12,7 +12,7 @@ from flatsharp.locations import SHIPPED
 from flatsharp.training import Images, Registered, RunSpec, load_task
 from flatsharp.training.identity import RECORDS, data_key, fingerprint, recorded
 
-MANIFEST = SHIPPED / RECORDS / "data.json"
+MANIFEST = RECORDS / "data.json"
 
 
 def add(data: Images | Registered) -> None:

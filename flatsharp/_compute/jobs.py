@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ from flatsharp._compute.shipped import differs
 from flatsharp._compute.store import Entry, Store
 from flatsharp._plugins import load_plugins
 from flatsharp.register import Part
-from flatsharp.training import RunSpec, Trained, Trainer, default_device, network, train
+from flatsharp.training import RunSpec, Trainer, default_device, network
 from flatsharp.training.identity import fetch, fingerprint
+from flatsharp.training.loop import train_ladder
 from flatsharp.training.trainer import CPU, initial_network
 
 
@@ -203,7 +203,7 @@ def _train(
     measure: Callable[[RunSpec], None],
 ) -> None:
     """Train one ladder. Each rung is stored and measured as soon as it is reached."""
-    *milestones, last = entries
+    *_, last = entries
     resume = entries[last].checkpoint()
     saved = time.monotonic()
     start = saved - (float(resume["seconds"]) if resume else 0)
@@ -216,8 +216,8 @@ def _train(
             saved = time.monotonic()
         on_share(trainer.step / trainer.steps)
 
-    def keep(spec: RunSpec, trained: Trained) -> None:
-        nonlocal start
+    rungs = train_ladder([*entries], device, resume, between_steps)
+    for spec, trained in zip(entries, rungs, strict=True):
         seconds = time.monotonic() - start
         record = {
             "spec": spec.to_json(),
@@ -234,6 +234,3 @@ def _train(
         entries[spec].save_run(trained.weights, record)
         measure(spec)
         start = time.monotonic() - seconds  # measuring is no part of the training's time
-
-    on_the_way = {spec.stop_at_loss or 0: partial(keep, spec) for spec in milestones}
-    keep(last, train(last, device, resume, between_steps, on_the_way))

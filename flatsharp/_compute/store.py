@@ -21,14 +21,14 @@ from flatsharp._compute.records import (
 )
 from flatsharp._compute.shipped import Shipped
 from flatsharp.files import PARTIAL, write_atomically
-from flatsharp.locations import SHIPPED, working_folder
+from flatsharp.locations import working_folder
 from flatsharp.training import RunSpec
 from flatsharp.training.identity import RECORDS
 from flatsharp.training.trainer import State
 
 FORMAT = 1
 UNFINISHED = ".unfinished.json"
-LAYER = Shipped(SHIPPED / RECORDS)  # read on first use, and once in a process
+LAYER = Shipped(RECORDS)  # read on first use, and once in a process
 
 
 class Store:

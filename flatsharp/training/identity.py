@@ -8,15 +8,15 @@ import hashlib
 import json
 import warnings
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from flatsharp import register
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.errors import DataWarning
+from flatsharp.locations import SHIPPED
 from flatsharp.training.tasks import DataSpec, Facts, Images, Registered, load_task
 
-RECORDS = Path("paper/laptop/records")  # among the shipped files
+RECORDS = SHIPPED / "paper/laptop/records"
 
 
 def fingerprint(identity: dict[str, Any]) -> str:
@@ -94,9 +94,7 @@ def data_key(data: Images | Registered) -> str:
 
 @cache
 def _manifest() -> dict[str, Any]:
-    from flatsharp.locations import SHIPPED  # here, since training by itself needs no YAML
-
-    path = SHIPPED / RECORDS / "data.json"
+    path = RECORDS / "data.json"
     try:
         content = json.loads(path.read_bytes())
         if content["checksum"] == fingerprint(content["data"]):

@@ -1,7 +1,7 @@
 """The one training loop: to a number of epochs, or down to one or several target losses."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -14,55 +14,50 @@ def train(
     device: torch.device | None = None,
     resume: State | None = None,
     between_steps: Callable[[Trainer], None] = lambda trainer: None,
-    milestones: Mapping[float, Callable[[Trained], object]] | None = None,
 ) -> Trained:
-    """Train `spec`. `between_steps` is called wherever `Trainer.state` can be resumed from.
-
-    `milestones` maps losses above `spec.stop_at_loss` to functions. Each is given, to the bit,
-    the run that would have stopped at its loss.
-    """
-    keep, stop = milestones or {}, spec.stop_at_loss
-    if keep and (stop is None or min(keep) <= stop):
-        raise ValueError(f"milestones must lie above the run's stop_at_loss, which is {stop}")
-    targets = [] if stop is None else [*sorted(keep, reverse=True), stop]
-    device = device or default_device()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        trainer = Trainer(spec, device)
-        # A checkpoint serves only the targets that its run had not yet passed.
-        if resume and (not targets or targets[0] <= float(resume.get("target", targets[-1]))):
-            trainer.restore(resume)
-        for target, trained in _stops(trainer, targets, between_steps):
-            if target in keep:
-                keep[target](trained)
+    """Train `spec`. `between_steps` is called wherever `Trainer.state` can be resumed from."""
+    (trained,) = train_ladder([spec], device or default_device(), resume, between_steps)
     return trained
 
 
-def _stops(
-    trainer: Trainer, targets: list[float], between_steps: Callable[[Trainer], None]
-) -> Iterator[tuple[float, Trained]]:
-    stops, start = bool(targets), None
-    outcome: Outcome = "missed_target" if stops else "finished"
-    while True:
-        while targets and trainer.reached_target(targets[0]):
-            yield targets[0], _first_under(targets.pop(0), trainer, start)
-            if not targets:
-                return
-        if trainer.step >= trainer.steps:
-            break
-        trainer.target = targets[0] if stops else math.nan
-        if trainer.step:
-            between_steps(trainer)
-        closer_checks = stops and min(len(trainer.sizes), trainer.spec.loss_checks) > 1
-        start = trainer.state() if closer_checks else None
-        for batch in trainer.batches():
-            loss = trainer.advance(*batch)
-            if not stops and trainer.step % len(trainer.sizes):
+def train_ladder(
+    specs: Sequence[RunSpec],
+    device: torch.device,
+    resume: State | None = None,
+    between_steps: Callable[[Trainer], None] = lambda trainer: None,
+) -> Iterator[Trained]:
+    """One training for specs that differ only in `stop_at_loss`, from the highest down.
+
+    Each is yielded as soon as it is reached, and is to the bit the run that stops there alone.
+    """
+    targets = [spec.stop_at_loss for spec in specs if spec.stop_at_loss]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        trainer, start = Trainer(specs[-1], device), None
+        # A checkpoint serves only the targets that its run had not yet passed.
+        if resume and (not targets or targets[0] <= float(resume.get("target", targets[-1]))):
+            trainer.restore(resume)
+        outcome: Outcome = "missed_target" if targets else "finished"
+        steps = len(trainer.sizes)
+        redone = targets and min(steps, trainer.spec.loss_checks) > 1  # see `_first_under`
+        while True:
+            while targets and trainer.step % steps == 0 and trainer.reached_target(targets[0]):
+                yield _first_under(targets.pop(0), trainer, start)
+                if not targets:
+                    return
+            if trainer.step >= trainer.steps:
+                break
+            trainer.target = targets[0] if targets else math.nan
+            if trainer.step:
                 between_steps(trainer)
-        if not loss.isfinite():
-            outcome = "diverged"
-            break
-    for target in targets or [math.nan]:
-        yield target, trainer.result(outcome)
+            start = trainer.state() if redone else None
+            for batch in trainer.batches():
+                loss = trainer.advance(*batch)
+                if not redone and trainer.step % steps:
+                    between_steps(trainer)
+            if not loss.isfinite():
+                outcome = "diverged"
+                break
+        yield from [trainer.result(outcome)] * max(len(targets), 1)
 
 
 def _first_under(target: float, trainer: Trainer, start: State | None) -> Trained:

@@ -52,10 +52,13 @@ class Task:
     train: Examples
     test: Examples
     outputs: int
-    loss: str = "cross_entropy"
     images: ImageSet | None = None
     augmentation: Augmentation | None = None
     imagenet_statistics: bool = False
+
+    @property
+    def loss(self) -> str:
+        return "mse" if self.train.targets.is_floating_point() else "cross_entropy"
 
     @cached_property
     def facts(self) -> Facts:
@@ -133,7 +136,7 @@ class Images:
         elif self.padding is not None:
             augmentation = replace(augmentation, padding=self.padding)
         imagenet = bool(part and part.imagenet_statistics)
-        return Task(train, test, len(data.classes), "cross_entropy", data, augmentation, imagenet)
+        return Task(train, test, len(data.classes), data, augmentation, imagenet)
 
 
 @dataclass(frozen=True)
@@ -163,16 +166,8 @@ class Registered:
         if x.dtype == torch.uint8 and not real:
             train, test = (Split(split.inputs, split.targets) for split in found)
             images = ImageSet(self.name, train, test, tuple(map(str, range(outputs))))
-        loss = "mse" if real else "cross_entropy"
-        return Task(
-            found[0],
-            found[1],
-            outputs,
-            loss,
-            images,
-            augmentation_of(part),
-            part.imagenet_statistics,
-        )
+        augmentation = augmentation_of(part)
+        return Task(found[0], found[1], outputs, images, augmentation, part.imagenet_statistics)
 
 
 @dataclass(frozen=True)
@@ -227,7 +222,7 @@ class ToyData:
             digest = f"toy/{self.name}/{self.points}/{self.standardised}/{split}"
             return Examples(x, ((y - shift) / scale).float(), digest)
 
-        return Task(examples("train"), examples("test"), outputs=1, loss="mse")
+        return Task(examples("train"), examples("test"), outputs=1)
 
 
 DataSpec = Images | Registered | Circles | ToyData

@@ -171,11 +171,10 @@ class Trainer:
                 inputs = self.augmentation.apply(inputs, draws[index])
             yield inputs, self.targets[index]
 
-    def learning_rate(self, base: float | None = None) -> float:
+    def learning_rate(self, base: float) -> float:
         """The schedule's rate at this step, for a group that started at `base`."""
         spec, epoch = self.spec, self.step // len(self.sizes)
         ticks = {"constant": 0, "cosine": epoch}.get(spec.schedule, self.step)
-        base = spec.learning_rate if base is None else base
         return base * (1 + math.cos(math.pi * ticks / spec.epochs)) / 2
 
     def advance(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -211,10 +210,8 @@ class Trainer:
         return loss
 
     @torch.no_grad()
-    def reached_target(self, target: float | None = None) -> bool:
+    def reached_target(self, target: float) -> bool:
         """Whether the loss, in eval mode and without augmentation, is down to `target`."""
-        if (target := self.spec.stop_at_loss if target is None else target) is None:
-            return False
         self.model.eval()
         total, count = 0.0, len(self.inputs)
         for x, y in zip(self.inputs.split(self.sizes), self.targets.split(self.sizes), strict=True):

@@ -35,7 +35,7 @@ def contents(folder):
 
 
 def forbid_training(monkeypatch):
-    monkeypatch.setattr(jobs, "train", lambda *_: pytest.fail("the run was trained again"))
+    monkeypatch.setattr(jobs, "train_ladder", lambda *_: pytest.fail("it was trained again"))
 
 
 def test_every_setting_with_an_effect_is_in_the_id():

@@ -5,14 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib as mpl
 import numpy as np
 import pytest
 from PIL import Image
 
 from benchmarks import full_scale
-from flatsharp._compute.jobs import shipped_runs
+from flatsharp._compute.jobs import merge, shipped_runs
 from flatsharp._compute.shipped import Shipped
 from flatsharp._compute.store import LAYER, Store
+from flatsharp.locations import SHIPPED
+from flatsharp.sections import opening
 from flatsharp.training import Circles, RunSpec, identity
 
 ABSENT = "IPython ipykernel jupytext nbclient nbformat papermill pooch pydantic submitit"
@@ -83,3 +86,31 @@ def test_the_rungs_keep_their_ids():
     (job,) = full_scale.jobs_of(full_scale.FULL, "baseline", "bfloat16", False)
     ids = {"24cfea0f320d776a", "aba757c4c159513e", "0a04b3206d801c44", "49f85375e27ba93d"}
     assert {spec.run_id for spec in job.specs} == ids
+
+
+@pytest.mark.parametrize(
+    ("profile", "options"),
+    [("laptop", []), ("paper", ["--precision=float32", "--conditions", *full_scale.CONDITIONS])],
+)
+def test_it_asks_for_what_the_notebook_asks_for(profile, options, monkeypatch):
+    def keys(jobs):
+        runs = (each for job in merge(jobs) for each in job.each)
+        return {each.spec.run_id: {p.key(each.spec) for p in each.probes} for each in runs}
+
+    wanted, scope = [], {}
+    monkeypatch.setattr(opening, "planning", wanted.extend)
+    (path,) = SHIPPED.glob("notebooks/*_full_scale.py")
+    with mpl.rc_context():
+        for cell in path.read_text().split("\n# %%")[1:]:
+            if not wanted:
+                exec(f"#{cell}", scope)
+                scope.update(profile=profile, train=True)
+    given = full_scale.parse(options)
+    ours = [
+        each
+        for name in given.conditions
+        for job in full_scale.jobs_of(full_scale.FULL, name, given.precision, given.to_the_end)
+        for each in job.each
+    ]
+    assert keys(ours) == keys(wanted)
+    assert len(keys(ours)) == 4 * len(given.conditions)

@@ -14,6 +14,7 @@ from flatsharp._compute.probe import Probe
 from flatsharp._compute.store import Store
 from flatsharp.study.results import results_frame
 from flatsharp.training import Circles, Images, RunSpec, ToyData, Trainer, train
+from flatsharp.training.loop import train_ladder
 
 CPU = torch.device("cpu")
 DIGITS = RunSpec(Images("digits", train_per_class=5), "resnet18", 4, 12, 10, 0.02, rho=0.05)
@@ -27,11 +28,8 @@ def same(a, b):
 
 
 def ladder(spec, targets, **options):
-    *higher, last = sorted(targets, reverse=True)
-    kept = {}
-    keep = {loss: lambda run, loss=loss: kept.update({loss: run}) for loss in higher}
-    kept[last] = train(spec.replace(stop_at_loss=last), CPU, milestones=keep, **options)
-    return kept
+    specs = {loss: spec.replace(stop_at_loss=loss) for loss in sorted(targets, reverse=True)}
+    return dict(zip(specs, train_ladder([*specs.values()], CPU, **options), strict=True))
 
 
 def test_each_milestone_is_the_run_that_stops_there_alone():
@@ -59,9 +57,11 @@ def test_a_checkpoint_past_a_newly_wanted_milestone_is_not_used():
     assert same(kept[0.02], alone)
 
 
-def test_milestones_lie_above_the_stop():
-    with pytest.raises(ValueError, match="above the run's stop_at_loss"):
-        train(CIRCLES, CPU, milestones={0.5: print})
+def test_with_one_check_an_epoch_a_ladder_resumes_from_within_an_epoch():
+    states, spec = [], CIRCLES.replace(loss_checks=1, stop_at_loss=0.3)
+    whole = train(spec, CPU, None, lambda trainer: states.append(trainer.state()))
+    assert whole.outcome == "finished" and len(states) == 10 * whole.epochs - 1
+    assert all(same(train(spec, CPU, state), whole) for state in states[-12:])
 
 
 def test_the_store_trains_a_ladder_once_and_resumes_it(tmp_path, monkeypatch):
@@ -81,7 +81,7 @@ def test_the_store_trains_a_ladder_once_and_resumes_it(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         perform(job, store, 0, on_progress=interrupt)
     calls = []
-    monkeypatch.setattr(jobs, "train", lambda *given: calls.append(given) or train(*given))
+    monkeypatch.setattr(jobs, "train_ladder", lambda *a: calls.append(a) or train_ladder(*a))
     (rest,) = missing_jobs(wanted, store)
     perform(Job.from_json(rest.to_json()), store, 60)
     assert len(calls) == 1
