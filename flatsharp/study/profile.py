@@ -1,29 +1,53 @@
 """What a profile may say. `profile_files.py` reads one; docs/profiles.md describes each key."""
 
+from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, create_model, model_validator
 
 from flatsharp import register
 from flatsharp.data import MAX_IMAGE_SIZE
-from flatsharp.errors import one_of, unknown
+from flatsharp.errors import one_of, spelt_out, unknown
 from flatsharp.locations import BASE
 from flatsharp.models.pretrained import NETWORKS
 from flatsharp.study import schema
-from flatsharp.study.schema import AboveZero, AtLeastOne, KeyedError, Keys, NotNegative, under
-from flatsharp.study.seeds import parse_seeds
-from flatsharp.training import Registered
+from flatsharp.study.schema import AboveZero, AtLeastOne, NotNegative
 from flatsharp.training.spec import fingerprint
 
 TRAINING, SLURM = BASE["training"], BASE["slurm"]
+PLUGIN_DATA_KEYS = ("models", "train_per_class", "test_per_class")
+
+
+class Keys(BaseModel):
+    """A part of a profile whose keys are known."""
+
+    model_config = {"frozen": True, "allow_inf_nan": False, "str_strip_whitespace": True}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            cls.refuse_others(given, list(cls.model_fields))
+        return given
+
+    @classmethod
+    def refuse_others(cls, given: Iterable[str], valid: list[str]) -> None:
+        """Name the first key that is not `valid`, and the nearest that is, here or a level down."""
+        for key in (key for key in given if key not in valid):
+            for name, field in () if spelt_out(key, valid) else cls.model_fields.items():
+                for meant in spelt_out(key, getattr(field.annotation, "model_fields", ())):
+                    raise ValueError(f"no {key!r} here; did you mean {meant!r}, under {name!r}?")
+            raise ValueError(unknown("key", key, valid))
 
 
 class Shared(Keys):
     """The settings of a run that all conditions share, unless one sets its own."""
 
     epochs: AtLeastOne = TRAINING["epochs"]
-    batch_size: schema.BatchSize = TRAINING["batch_size"]
+    batch_size: schema.AtLeastTwo = TRAINING["batch_size"]
     learning_rate: AboveZero = TRAINING["learning_rate"]
     momentum: Annotated[float, Field(ge=0, lt=1)] = TRAINING["momentum"]
     schedule: Literal["constant", "cosine", "cosine_per_batch"] = TRAINING["schedule"]
@@ -102,10 +126,9 @@ class Dataset(Keys):
         return self
 
 
-class MeasureSettings(Keys):
+class MeasureSettings(BaseModel, extra="allow"):
     """These two keys, and the measure's own options."""
 
-    model_config = ConfigDict(extra="allow")
     skip: bool = False
     examples: AtLeastOne | None = None
 
@@ -119,13 +142,11 @@ def _checked_measures(measures: dict[str, MeasureSettings]) -> dict[str, Measure
     checked = {}
     for name in BASE["measures"] | measures:
         settings = measures.get(name, MeasureSettings())
-        options = dict(BASE["measures"].get(name, {}))
-        with under(name):
-            part = register.measure.find(name)
-            for key, value in settings.options.items():
-                one_of("key", key, ["skip", "examples", *part.defaults])
-                if value is not None:
-                    options[key] = part.checked(key, schema.typed(value, part.defaults[key]))
+        part, options = register.measure.find(name), dict(BASE["measures"].get(name, {}))
+        for key, value in settings.options.items():
+            one_of(f"key of {name}:", key, ["skip", "examples", *part.defaults])
+            if value is not None:
+                options[key] = part.checked(key, schema.typed(value, part.defaults[key]))
         checked[name] = MeasureSettings(skip=settings.skip, examples=settings.examples, **options)
     return checked
 
@@ -164,7 +185,7 @@ class Profile(Keys):
     also_measure: schema.Distinct[schema.Measure]
     checkpoint_seconds: NotNegative
     slurm: Slurm
-    sections: dict[str, Any]  # each an Experiment
+    sections: dict[str, Any]  # each a namespace of settings
 
     def __getattr__(self, name: str) -> Any:
         sections = vars(self).get("sections", {})
@@ -175,30 +196,26 @@ class Profile(Keys):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if "/" in self.name or not self.name.strip("."):
-            raise KeyedError(f"{self.name!r} cannot name a folder", "name")
+            raise ValueError(f"the name {self.name!r} cannot name a folder")
         labelled: dict[str, str] = {}
         for name, condition in self.conditions.items():
-            with under("conditions", name):
-                label = condition.label or name
-                if (first := labelled.setdefault(label.lower().replace("_", " "), name)) != name:
-                    raise ValueError(f"{first} has the label {label!r} too; give each its own")
-                one_of("control", condition.control, self.conditions)
-                condition.changes(self.training)
-                if name != "baseline" and not (condition.use or condition.set.model_fields_set):
-                    raise ValueError("it changes nothing; give its settings under `set`")
+            label = condition.label or name
+            if (first := labelled.setdefault(label.lower().replace("_", " "), name)) != name:
+                raise ValueError(f"{first} and {name} have the label {label!r}; give each its own")
+            if name != "baseline" and not (condition.use or condition.set.model_fields_set):
+                raise ValueError(f"{name} changes nothing; give its settings under `set`")
+            one_of(f"control of {name}:", condition.control, self.conditions)
+            condition.changes(self.training)
         for dataset, model in self.pairs:
-            data, recipe = self.datasets[dataset], self.network(dataset, model)
-            own = "conditions" in data.models[model].model_fields_set
-            keys = ("datasets", dataset, "models", model) if own else ("training",)
-            with under(*keys, "conditions"):
-                for name in recipe.conditions:
-                    condition = self.conditions[one_of("condition", name, self.conditions)]
-                    condition.changes(recipe)
-                    if condition.control not in ("baseline", *recipe.conditions):
-                        raise ValueError(f"{name} is compared with {condition.control}; add that")
+            recipe = self.network(dataset, model)
+            for name in recipe.conditions:
+                condition = self.conditions[one_of("condition", name, self.conditions)]
+                condition.changes(recipe)
+                if condition.control not in ("baseline", *recipe.conditions):
+                    raise ValueError(f"{name} is compared with {condition.control}; add that")
             if dataset in register.dataset and register.dataset[dataset].file:
-                for key in sorted(data.model_fields_set - {"models", *vars(Registered(dataset))}):
-                    raise KeyedError("no key of a plugin's data set", "datasets", dataset, key)
+                for key in self.datasets[dataset].model_fields_set:
+                    one_of(f"key of {dataset}:", key, PLUGIN_DATA_KEYS)
         return self
 
     @property
@@ -217,7 +234,7 @@ class Profile(Keys):
         shared = ("seeds", "conditions", "training", "datasets", "measures", "also_measure")
         keys = {key: getattr(self, key) for key in shared}
         if section is not None:
-            keys = vars(self.sections.get(section, schema.Experiment()))
+            keys = vars(self.sections.get(section, SimpleNamespace()))
         return fingerprint(_portable(TypeAdapter(dict).dump_python(keys, exclude_unset=True)))
 
     def network(self, dataset: str, model: str) -> Network:
@@ -226,41 +243,37 @@ class Profile(Keys):
         return Network(**self.training.model_dump() | own)
 
 
-SECTIONS = [key for key in BASE if key not in Profile.model_fields]
-_TASKS = {"datasets": dict[str, Dataset], "measures": Measures}
-
-
 def checked_profile(keys: dict[str, Any], own_notebooks: list[str]) -> Profile:
     """The profile of `keys`, which are all its files merged over base.yaml."""
     shared = [key for key in Profile.model_fields if key != "sections"]
-    names = [name for name in dict.fromkeys(SECTIONS + own_notebooks) if name not in shared]
+    names = [name for name in dict.fromkeys([*BASE, *own_notebooks]) if name not in shared]
     Profile.refuse_others(keys, shared + names)
-    with under():
-        profile = Profile(**{key: keys[key] for key in shared if key in keys}, sections={})
+    profile = Profile(**{key: keys[key] for key in shared if key in keys}, sections={})
     for name in names:
-        with under(name):
-            given = TypeAdapter(dict).validate_python(keys.get(name, {}))
-            if name in SECTIONS:
-                Keys.refuse_others(given, [*{"seeds": None} | BASE[name]])
-        profile.sections[name] = settings = schema.Experiment(seeds=None)
-        for key, value in given.items():
-            with under(name, key):
-                setattr(settings, key, _setting(name, key, value, profile))
+        settings = dict(_section(name).validate_python({name: keys.get(name, {})})[name])
+        for key in ("conditions", "push") if name in BASE else ():
+            for condition in settings.get(key, ()):
+                one_of(f"condition of {name}:", condition, profile.conditions)
+        profile.sections[name] = SimpleNamespace(**settings)
     return profile
 
 
-def _setting(section: str, key: str, value: Any, profile: Profile) -> Any:
-    """A section's setting, typed by its default or, in a user's own section, by its spelling."""
-    if key in _TASKS and (section in SECTIONS or isinstance(value, dict)):
-        return TypeAdapter(_TASKS[key]).validate_python(value)
-    if key == "seeds":
-        return None if value is None else parse_seeds(value)
-    if section not in SECTIONS:
-        return schema.typed(value)
-    value = TypeAdapter(schema.type_of(key, BASE[section][key])).validate_python(value)
-    for name in value if key in ("conditions", "push") else ():
-        one_of("condition", name, profile.conditions)
-    return value
+class _OwnSection(BaseModel, extra="allow"):
+    """A user's notebook may have any settings, which are typed by their spelling."""
+
+    __pydantic_extra__: dict[str, Annotated[Any, AfterValidator(schema.typed)]]
+    seeds: schema.Seeds | None = None  # None: the main table's
+
+
+@cache
+def _section(name: str) -> TypeAdapter[dict[str, Any]]:
+    """Reads `{name: settings}`. A shipped section's settings are typed by their defaults."""
+    kinds: dict[str, Any] = {"datasets": dict[str, Dataset], "measures": Measures}
+    fields: dict[str, Any] = {"seeds": (schema.Seeds | None, None)}
+    for key, default in BASE.get(name, {}).items():
+        fields.setdefault(key, (kinds.get(key) or schema.type_of(key, default), ...))
+    model = create_model(name, __base__=Keys, **fields) if name in BASE else _OwnSection
+    return TypeAdapter(dict[str, model])  # type: ignore[valid-type]
 
 
 def _portable(value: Any, key: str = "") -> Any:

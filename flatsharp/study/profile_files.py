@@ -1,57 +1,55 @@
 """Find a profile, and lay it on what it extends and on base.yaml."""
 
 import copy
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
+
+from pydantic import ValidationError
 
 from flatsharp._plugins import load_plugins
 from flatsharp.data import DATASETS
 from flatsharp.errors import unknown
 from flatsharp.locations import BASE, SHIPPED, SHIPPED_PLUGINS, working_folder
 from flatsharp.study.profile import Profile, checked_profile
-from flatsharp.study.profile_text import read_file, read_value
-from flatsharp.study.schema import KeyedError, listed
+from flatsharp.study.profile_text import read_yaml
+from flatsharp.study.schema import ambiguous, listed
 from flatsharp.training.spec import fingerprint
 
 Layer = dict[str, Any]
-
-
-def shipped_profiles() -> dict[str, Path]:
-    files = sorted((SHIPPED / "params").glob("*.yaml"))
-    return {path.stem: path for path in files if path.stem != "base"}
 
 
 def load_profile(
     profile: str | Path | Mapping[str, Any],
     changes: Mapping[str, Mapping[str, object]] | None = None,
 ) -> Profile:
-    """A shipped profile by name, or any by file or as a mapping. Errors name the file and the key.
+    """A shipped profile by name, or any by file or as a mapping. Errors name its files and the key.
 
     `changes` are a notebook's parameters, as `{section: {setting: value}}`; None changes nothing.
     """
     layers = _chain(profile)
     (_, top), *parents = layers.items()
+    origins = [path.name for path in layers]
     keys = copy.deepcopy(BASE)
     for layer in reversed(layers.values()):
         keys = _laid_on(keys, layer)
     # What a profile says of itself is not true of a changed one.
-    about = f"changed from {Path(parents[0][0]).stem}" if parents else ""
+    about = f"changed from {parents[0][0].stem}" if parents else ""
     keys |= {"description": top.get("description") or about, "caveat": top.get("caveat") or ""}
     for name in (name for name in keys if _under(_under(keys, name), "datasets")):
         # A profile that chooses its `datasets` has not asked for those of a section.
         if name not in next((each for each in layers.values() if {name, "datasets"} & {*each}), ()):
             keys[name]["datasets"] = {}
     if changes:
-        layers = {"parameters": _parameters(changes, keys)} | layers
-        keys = _laid_on(keys, layers["parameters"])
+        keys = _laid_on(keys, _parameters(changes, keys))
+        origins.insert(0, "parameters")
     load_plugins([*SHIPPED_PLUGINS, *keys["plugins"]])
     try:
         return checked_profile(keys, [_section_of(Path(path)) for path in keys["notebooks"]])
-    except KeyedError as error:
-        raise ValueError(_explain(error, layers)) from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{' on '.join(origins)}: {_in_a_line(error)}") from None
 
 
 def notebooks(own: Iterable[str] = ()) -> dict[str, Path]:
@@ -65,29 +63,45 @@ def _section_of(notebook: Path) -> str:
         raise ValueError(
             f"{notebook}: this notebook is missing; correct `notebooks` in the profile"
         )
-    return re.sub(r"^\d+_", "", normalize("NFC", notebook.stem))
+    return re.sub(r"^\d+_", "", notebook.stem)
 
 
-def _chain(profile: str | Path | Mapping[str, Any]) -> dict[str, Layer]:
+def _chain(profile: str | Path | Mapping[str, Any]) -> dict[Path, Layer]:
     """The profile's own keys and then those of what it extends, by where they come from."""
     if isinstance(profile, Mapping) or str(profile).lstrip().startswith("{"):
-        origin, folder, layer = "profile", working_folder(), read_value(profile, "profile")
+        layer, path = _read_value(profile, "profile"), working_folder() / "profile"
         name = f"{Path(str(layer.get('extends', 'base'))).stem}-{fingerprint(layer)[:8]}"
     else:
         path = _locate(str(profile), Path.cwd(), working_folder())
-        origin, folder, layer, name = str(path), path.parent, read_file(path), path.stem
+        layer, name = _read_file(path), path.stem
     layer["name"] = layer.get("name") or name
-    layers = {origin: _anchored(layer, folder)}
-    while parent := layers[origin].get("extends"):
-        try:
-            path = _locate(str(parent), folder)
-        except ValueError as error:
-            raise ValueError(f"{origin}: extends: {error}") from None
-        if str(path) in layers:
-            raise ValueError(f"{origin}: extends: {parent} leads back to this file")
-        origin, folder = str(path), path.parent
-        layers[origin] = _anchored(read_file(path), folder)
+    layers = {path: _anchored(layer, path.parent)}
+    while parent := layer.get("extends"):
+        if (path := _locate(str(parent), path.parent)) in layers:
+            raise ValueError(f"{path} extends itself, or a file that leads back to it")
+        layers[path] = layer = _anchored(_read_file(path), path.parent)
     return layers
+
+
+def _read_file(path: Path) -> Layer:
+    with path.open("rb") as file:
+        layer = read_yaml(file, path)
+    if not isinstance(layer, dict):
+        raise ValueError(f"{path} holds no `key: value` lines; begin with `extends: quick`")
+    return layer
+
+
+def _read_value(value: object, origin: str) -> Any:
+    """A parameter, which is a Python value or the text of a YAML list or mapping."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        value = json.dumps(value, ensure_ascii=False, default=_for_json)
+    return read_yaml(value, origin)
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Iterable) else str(value)
 
 
 def _parameters(changes: Mapping[str, Mapping[str, object]], keys: Layer) -> Layer:
@@ -96,17 +110,17 @@ def _parameters(changes: Mapping[str, Mapping[str, object]], keys: Layer) -> Lay
     for section, settings in changes.items():
         known = _under(keys, section) | _under(BASE, section)
         for key, given in settings.items():
-            value = read_value(given, "parameters", section, key)
-            several = isinstance(known[key], list) if key in known else "," in str(value)
-            if several and isinstance(value, str):  # `0,0.05`, or a bare value
-                value = read_value(f"[{value}]", "parameters", section, key)
+            value = _read_value(given, f"parameter {key}")
+            if isinstance(known.get(key), list) and isinstance(value, str):  # `0,0.05` or `3`
+                value = _read_value(f"[{value}]", f"parameter {key}")
             if value is not None:
                 layer[section][key] = value
     return _anchored(layer, working_folder())
 
 
 def _locate(text: str, *folders: Path) -> Path:
-    shipped = shipped_profiles()
+    shipped = {path.stem: path for path in sorted((SHIPPED / "params").glob("*.yaml"))}
+    del shipped["base"]
     if text in shipped:
         return shipped[text]
     for folder in folders:
@@ -176,16 +190,19 @@ def _models(section: Layer) -> list[Layer]:
     return [_under(models, name) for models in groups for name in models]
 
 
-def _explain(error: KeyedError, layers: dict[str, Layer]) -> str:
-    """The fault, with the nearest file of the chain that says the most about its key."""
-    keys, problem = error.keys, str(error)
-    if keys[0] == "datasets" and keys[2:] in ((), ("models",)) and len(keys) > 1:
-        inherited = (name for layer in [*layers.values()][1:] for name in _under(layer, "datasets"))
-        if keys[1] not in (known := dict.fromkeys([*DATASETS, *inherited])):
-            problem += f" (if it is not your own: {unknown('data set', keys[1], known)})"
-    origin = max(layers, key=lambda origin: _depth(layers[origin], keys))
-    return f"{origin}: {'.'.join(keys)}: {problem}"
-
-
-def _depth(layer: Layer, keys: tuple[str, ...]) -> int:
-    return 1 + _depth(_under(layer, keys[0]), keys[1:]) if keys and keys[0] in layer else 0
+def _in_a_line(error: Exception) -> str:
+    """pydantic's first fault, after the keys under which it lies."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    fault: Any = error.errors()[0]
+    keys = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
+    kind, given, problem = fault["type"], fault["input"], fault["msg"].removeprefix("Value error, ")
+    if kind == "literal_error":
+        problem = unknown("value", given, fault["ctx"]["expected"].split("'")[1::2])
+    elif kind.endswith("_parsing") and re.search(r"[0-9],[0-9]", given):
+        problem = ambiguous(given)
+    elif keys[:1] == ["datasets"] and keys[2:] in ([], ["models"]) and {*keys[1:2]} - {*DATASETS}:
+        problem += f" (if it is not your own: {unknown('data set', keys[1], DATASETS)})"
+    elif kind not in ("value_error", "missing"):
+        problem += f", not {given!r}"
+    return f"{'.'.join(keys)}: {problem}" if keys else problem

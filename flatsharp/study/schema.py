@@ -1,28 +1,26 @@
 """The types that a profile's keys are made of, and how their text is read."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from types import SimpleNamespace
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from flatsharp import register
-from flatsharp.errors import spelt_out, unknown
-from flatsharp.study.seeds import ambiguous, parse_seeds
+from flatsharp.study.seeds import parse_seeds
 
 T = TypeVar("T")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def ambiguous(number: str) -> str:
+    """Ask what the point or comma in a number means."""
+    if "," not in number:
+        return f"is {number} written with a thousands point? Write a whole number without a point"
+    return (
+        f"is {number} written with a decimal comma or a thousands comma? Write a number as 0.05 "
+        "or 10000, and a list as [0, 5]"
+    )
 
 
 def model_name(text: str) -> str:
@@ -46,7 +44,7 @@ def typed(value: Any, default: Any = None) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return TypeAdapter(kind).validate_python(number)
-    return _TRUTHS.get(value.lower(), value)
+    return yaml.SafeLoader.bool_values.get(value.lower(), value)
 
 
 def listed(value: Any) -> Any:
@@ -82,15 +80,21 @@ Optimiser = Annotated[str, AfterValidator(lambda text: register.optimiser.find(t
 Criterion = Annotated[str, AfterValidator(lambda text: register.criterion.find(text).name)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 AtLeastOne = Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)]
-BatchSize = Annotated[AtLeastOne, Field(ge=2)]  # batch norm needs two
+AtLeastTwo = Annotated[AtLeastOne, Field(ge=2)]  # as batch norm and a variance need
 Width = Annotated[AtLeastOne, Field(le=4096)]
-AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+AboveZero = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weights = Annotated[str, AfterValidator(_weights)]
 Word = Annotated[str, Field(pattern=r"^[\w.,:@+=/&|-]+$")]  # safe in a line of a job script
-_BY_NAME = {"models": Model, "batch_sizes": BatchSize, "widths": Width}
-_BY_NAME |= {"shares": Share, "fitted": Share}
+_BY_NAME = {  # the sections' settings that are narrower than the type of their default
+    "models": Model,
+    "widths": Width,
+    "factors": Annotated[float, Field(gt=0, lt=1)],
+    "pgd_radii": Annotated[AtLeastOne, Field(le=255)],
+    **dict.fromkeys(("shares", "fitted"), Share),
+    **dict.fromkeys(("batch_sizes", "points", "draws"), AtLeastTwo),
+}
 
 
 def type_of(key: str, default: Any) -> Any:
@@ -105,71 +109,3 @@ def type_of(key: str, default: Any) -> Any:
     )
     kind = _BY_NAME.get(key) or numbers.get(type(values[0]), type(values[0]))
     return Several[kind] if isinstance(default, list) else kind  # type: ignore[valid-type]
-
-
-class Experiment(SimpleNamespace):
-    """A section's settings."""
-
-    seeds: tuple[int, ...] | None  # None: the main table's
-
-
-class Keys(BaseModel):
-    """A part of a profile whose keys are known."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and not cls.model_config.get("extra"):
-            cls.refuse_others(given, list(cls.model_fields))
-        return given
-
-    @classmethod
-    def refuse_others(cls, given: Iterable[str], valid: list[str]) -> None:
-        """Name the first key that is not `valid`, and the nearest that is, here or a level down."""
-        for key in (key for key in given if key not in valid):
-            for name, field in () if spelt_out(key, valid) else cls.model_fields.items():
-                for meant in spelt_out(key, getattr(field.annotation, "model_fields", ())):
-                    hint = f"did you mean {meant!r}, under {name!r}?"
-                    raise KeyedError(f"unknown key {key!r} here; {hint}", key)
-            raise KeyedError(unknown("key", key, valid), key)
-
-
-class KeyedError(ValueError):
-    """A fault, and the keys under which it lies."""
-
-    def __init__(self, message: str, *keys: str) -> None:
-        super().__init__(message)
-        self.keys = keys
-
-
-@contextmanager
-def under(*keys: str) -> Iterator[None]:
-    """Put a fault in a line, and under these keys."""
-    try:
-        yield
-    except ValidationError as faults:
-        fault: Any = faults.errors()[0]
-        inner = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
-        inner += getattr(fault.get("ctx", {}).get("error"), "keys", ())
-        raise KeyedError(_in_words(fault), *keys, *inner) from None
-    except (ValueError, TypeError) as error:
-        raise KeyedError(str(error), *keys, *getattr(error, "keys", ())) from None
-
-
-def _in_words(fault: Any) -> str:
-    kind, given = fault["type"], fault["input"]
-    if kind == "value_error":
-        return str(fault["ctx"]["error"])
-    if kind == "literal_error":
-        return unknown("value", given, fault["ctx"]["expected"].split("'")[1::2])
-    if kind.endswith("_parsing") and re.search(r"[0-9],[0-9]", str(given)):
-        return ambiguous(given)
-    if kind == "missing":
-        return "this key is required"
-    if kind in ("model_type", "dict_type"):
-        return f"expected `key: value` lines here, not {given!r}"
-    if kind == "string_pattern_mismatch":
-        return f"{given!r} must be one word, of the form {fault['ctx']['pattern']}"
-    return f"{fault['msg'].lower()}, not {given!r}"

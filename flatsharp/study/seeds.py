@@ -1,26 +1,13 @@
-"""Seeds as people write them, and numbers that have two readings."""
+"""Seeds as people write them."""
 
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Sequence
-from numbers import Integral
 
 MAX_SEEDS = 10_000
 MAX_SEED = 2**32 - 1
-_PART = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
-# No list of numbers looks like `0,05` or `1,000`, though one may look like `00,01`.
-COMMA_IN_NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]*),0[0-9]+")
-
-
-def ambiguous(number: str) -> str:
-    """Ask what the point or comma in a number means."""
-    if "," not in number:
-        return f"is {number} written with a thousands point? Write a whole number without a point"
-    return (
-        f"is {number} written with a decimal comma or a thousands comma? Write a number as 0.05 "
-        "or 10000, and a list as [0, 5]"
-    )
+# No leading zero, so that `1,000` is not the seeds 1 and 0.
+_PART = re.compile(r"(0|[1-9][0-9]{0,9})(?: *[-–] *([0-9]{1,10}))?")
 
 
 def parse_seeds(value: object) -> tuple[int, ...]:
@@ -29,28 +16,18 @@ def parse_seeds(value: object) -> tuple[int, ...]:
     >>> parse_seeds("7, 0-2")
     (0, 1, 2, 7)
     """
-    parts = value if isinstance(value, list | tuple | range | set) else [value]
-    if len(parts) > MAX_SEEDS:
-        raise ValueError(f"more than {MAX_SEEDS:,} seeds, which is the limit")
-    wrong = f"cannot read {value!r} as seeds; write them as 3, 0,1 or 0-9 (0 to {MAX_SEED})"
-    if not all(isinstance(part, Integral | str) for part in parts):
-        raise ValueError(wrong)
-    if number := COMMA_IN_NUMBER.search(" ".join(map(str, parts))):
-        raise ValueError(f"cannot read {value!r} as seeds: {ambiguous(number[0])}")
-    text = re.sub(r"\s+[-–]\s+|–", "-", ",".join(str(part).strip("[]() ") for part in parts))
-    seeds: list[int] = []
-    for word in re.findall(r"[^\s,]+", text):
-        match = _PART.fullmatch(word)
-        if not match or not int(match[1]) <= (last := int(match[2] or match[1])) <= MAX_SEED:
-            raise ValueError(wrong)
-        if len(seeds) + last - int(match[1]) >= MAX_SEEDS:
+    parts = value if isinstance(value, list | tuple | range | set) and value else [value]
+    seeds: set[int] = set()
+    for word in (word for part in parts for word in str(part).strip("[]() ").split(",")):
+        match = _PART.fullmatch(word.strip())
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if not first <= last <= MAX_SEED:
+            raise ValueError(f"cannot read {value!r} as seeds; write them as 3, 0,1 or 0-9")
+        if len(seeds) + last - first >= MAX_SEEDS:
             raise ValueError(f"more than {MAX_SEEDS:,} seeds, which is the limit")
-        seeds += range(int(match[1]), last + 1)
-    if not seeds:
-        raise ValueError(wrong)
-    seed, count = Counter(seeds).most_common(1)[0]
-    if count > 1:
-        raise ValueError(f"seed {seed} is given twice in {value!r}; give each seed once")
+        if twice := seeds.intersection(range(first, last + 1)):
+            raise ValueError(f"seed {min(twice)} is given twice in {value!r}; give each seed once")
+        seeds.update(range(first, last + 1))
     return tuple(sorted(seeds))
 
 

@@ -276,13 +276,13 @@ def test_a_fault_gets_one_line_before_any_training(project, tmp_path, changed, m
         ("parts.py", "part.py", r"part\.py: this plugin is missing"),
         ("plugins:", "notebooks: gone.py\nplugins:", r"gone\.py: this notebook is missing"),
         ("optimiser: opt,", "optimiser: adam_w,", "conditions.own.set.optimiser.*mean 'adamw'"),
-        ("control: own", "control: onw", "conditions.own_sam.*did you mean 'own'"),
+        ("control: own", "control: onw", "control of own_sam.*did you mean 'own'"),
         ("augment, own,", "augment,", "own_sam is compared with own; add that"),
-        ("rho: 0.05", "rh: 0.05", "own_sam.set.rh.*did you mean 'rho'"),
-        ("set: {optimiser: opt, rho: 0.05}, ", "", "own_sam: it changes nothing"),
+        ("rho: 0.05", "rh: 0.05", "own_sam.set: .*'rh'; did you mean 'rho'"),
+        ("set: {optimiser: opt, rho: 0.05}, ", "", "own_sam changes nothing"),
         ("criterion: crit", "criterion: fam", "unknown fam option 'share'"),
         ("plugins:", "also_measure: slop\nplugins:", "also_measure.*did you mean 'slope'"),
-        ("{models:", "{image_size: 8, models:", "datasets.set.image_size"),
+        ("{models:", "{image_size: 8, models:", "key of set: 'image_size'"),
     ],
 )
 def test_mistakes_in_the_new_keys(project, old, new, message):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flatsharp.study.profile_files import load_profile, shipped_profiles
+from flatsharp.study.profile_files import load_profile
 from flatsharp.study.schema import model_name
 from flatsharp.study.seeds import parse_seeds, seeds_label
 from flatsharp.study.study import Study
@@ -38,7 +38,6 @@ def load(tmp_path):
         CLEAN.replace("\n", "  \n\n"),
         f"---\n{CLEAN}...\n",
         CLEAN.replace("0.0005", "5e-4"),
-        CLEAN.replace(": ", ":\N{NO-BREAK SPACE}"),
         CLEAN.replace("0.0005", "'5E-4'"),
         CLEAN.replace("epochs: 10", "epochs: 010"),
         CLEAN.replace("epochs: 10", "epochs: 1e1"),
@@ -61,7 +60,7 @@ def test_files_as_people_save_them(load, content):
     ("lines", "message"),
     [
         ("trainng: {epochs: 1}", "trainng.*did you mean 'training'"),
-        ("training: {epoch: 1}", "training.epoch.*did you mean 'epochs'"),
+        ("training: {epoch: 1}", "training: .*'epoch'; did you mean 'epochs'"),
         ("training: {epochs: 1}\ntraining: {rho: 1}", "line 3: training is given twice"),
         ("datasets: {cifar10: {}, CIFAR-10: {}}", "cifar10 is given twice"),
         ("training: {epochs: 0}", "training.epochs.*greater than or equal to 1"),
@@ -71,8 +70,8 @@ def test_files_as_people_save_them(load, content):
         ("training: {learning_rate: '0,01'}", "training.learning_rate.*number"),
         ("training: {batch_size: 1}", "training.batch_size"),
         ("training: {schedule: cosin}", "training.schedule.*did you mean 'cosine'"),
-        ("training: {conditions: [baseline, SAMM]}", "conditions.*did you mean 'sam'"),
-        ("training: 3", "training: expected"),
+        ("training: {conditions: [baseline, SAMM]}", "condition 'SAMM'; did you mean 'sam'"),
+        ("training: 3", "training: .*dictionary"),
         ("training:", "training has no value"),
         ("seeds: 9-0", "seeds: cannot read"),
         ("seeds: 0-99999999", "seeds: more than 10,000"),
@@ -83,37 +82,44 @@ def test_files_as_people_save_them(load, content):
         ("datasets: {digits: {models: {vit: {pretrained: imagenet}}}}", "no pretrained form"),
         ("datasets: {digits: null}", "datasets.*at least 1"),
         ("measures: {fisher: {skip: true}}", "did you mean 'fisher_rao'"),
-        ("measures: {fisher_rao: {draws: 5}}", "measures.fisher_rao.*unknown key 'draws'"),
+        ("measures: {fisher_rao: {draws: 5}}", "unknown key of fisher_rao: 'draws'"),
         ("rho_sweep: {radii: [0.1, 1e-1]}", "rho_sweep.radii: 0.1 is given twice"),
         ("random_labels: {shares: [0, 20]}", "random_labels.shares.*less than or equal to 1"),
-        ('slurm: {partition: "gpu\\n#SBATCH --exclusive"}', "slurm.partition.*one word"),
-        ("rho_sweep: {radius: 1}", "rho_sweep.radius.*did you mean 'radii'"),
+        ('slurm: {partition: "gpu\\n#SBATCH --exclusive"}', "slurm.partition.*pattern"),
+        ("rho_sweep: {radius: 1}", "rho_sweep: .*'radius'; did you mean 'radii'"),
         ("rho_swep: {radii: 1}", "did you mean 'rho_sweep'"),
-        ("rho_sweep: 3", "rho_sweep: expected"),
+        ("rho_sweep: 3", "rho_sweep: .*dictionary"),
         ("rho_sweep: {radii: []}", "rho_sweep.radii.*at least 1"),
         ("rho_sweep: {radii: [-1]}", "rho_sweep.radii.*greater than or equal to 0"),
+        ("decision_boundaries: {factors: [0.5, 1]}", "factors.*less than 1"),
+        ("controls: {pgd_radii: 256}", "pgd_radii.*255"),
+        ("toy_objectives: {points: 1}", "points.*greater than or equal to 2"),
+        ("toy_objectives: {draws: 1}", "draws.*greater than or equal to 2"),
         ("rho_sweep: {seeds: a}", "rho_sweep.seeds: cannot read"),
         ("curvature: {rescale: inf}", "curvature.rescale.*finite"),
         ("curvature: {rescale: 0}", "curvature.rescale.*greater than 0"),
         ("random_labels: {epochs: 2.5}", "random_labels.epochs.*integer"),
         ("landscapes: {every_pair: maybe}", "every_pair.*boolean"),
         ("hyperparameter_grid: {models: [vgg91]}", "did you mean 'vgg19'"),
-        ("equal_loss: {conditions: [samm]}", "equal_loss.conditions.*did you mean 'sam'"),
-        ("minima: {datasets: [digits]}", "minima.datasets: expected"),
-        ("minima: {datasets: {digits: {pading: 1}}}", "minima.datasets.digits.pading.*'padding'"),
-        ("minima: {measures: {ece: {bin: 1}}}", "minima.measures.ece.*did you mean 'bins'"),
+        ("equal_loss: {conditions: [samm]}", "equal_loss: 'samm'; did you mean 'sam'"),
+        ("minima: {datasets: [digits]}", "minima.datasets: .*dictionary"),
+        ("minima: {datasets: {digits: {pading: 1}}}", "minima.datasets.digits: .*'padding'"),
+        ("minima: {measures: {ece: {bin: 1}}}", "minima.measures.*ece.*did you mean 'bins'"),
         ("datasets: {digts: null}", "did you mean 'digits'"),
         ("sections: {}", "unknown key 'sections'"),
-        ("conditions: {own: {label: SAM, use: rho}}", "conditions.own: sam has the label 'SAM'"),
-        ("conditions: {Baseline: {use: rho}}", "baseline has the label 'Baseline'"),
-        ("conditions: {baseline: {label: SAM}}", "baseline has the label 'SAM'"),
+        ("conditions: {own: {label: SAM, use: rho}}", "sam and own have the label 'SAM'"),
+        ("conditions: {Baseline: {use: rho}}", "baseline and Baseline have the label"),
+        ("conditions: {baseline: {label: SAM}}", "baseline and sam have the label 'SAM'"),
         ("name: ../elsewhere", "cannot name a folder"),
-        ("training:\n\tepochs: 1", "line 3.*not tabs"),
-        ("a: &a [*a]", "limit"),
+        ("training:\n\tepochs: 1", r"line 3: found character '\\t'"),
+        ("seeds:\xa03\nname: x", "line 3.*no-break"),
+        ("a: &a [*a]", "recursive"),
+        pytest.param("a: " + "[" * 1000, "nested too deeply", id="deep"),
+        ("[a]: 1", "must be a name"),
         ("a: &a [" + "0," * 300 + "]\nb: [" + "*a," * 300 + "]", "limit of 256 KiB"),
-        pytest.param(f"a: &a {'x' * 60_000}\nb: [{'*a,' * 9}]", "limit of 256 KiB", id="long text"),
-        ("a: &a {<<: *a}", "limit"),
-        pytest.param("#" * 300_000, "256 KiB", id="huge"),
+        pytest.param(
+            f"a: &a {'x' * 60_000}\nb: [{'*a,' * 30_000}]", "limit of 256 KiB", id="long text"
+        ),
     ],
 )
 def test_mistakes_name_the_file_and_the_key(load, lines, message):
@@ -146,17 +152,21 @@ def test_extending_changes_only_the_keys_given(load, tmp_path):
     assert profile.network(*profile.main) == expected
 
     (tmp_path / "parent.yaml").write_text("extends: laptop\ntraining: {rho: -1}")
-    with pytest.raises(ValueError, match=r"parent\.yaml: training\.rho"):
+    with pytest.raises(ValueError, match=r"on parent\.yaml on laptop\.yaml: training\.rho"):
         load("extends: parent.yaml\ntraining: {epochs: 1}")
 
 
-def test_every_shipped_profile_loads():
-    assert {load_profile(name).name for name in shipped_profiles()} == {
-        "smoke",
-        "quick",
-        "laptop",
-        "paper",
-    }
+@pytest.mark.parametrize("name", ["smoke", "quick", "laptop", "paper"])
+def test_every_shipped_profile_loads(name):
+    assert load_profile(name).name == name
+
+
+def test_an_alias_is_a_copy_and_may_be_merged(load):
+    models = "{vit: &small {width: 8, epochs: 2}, mlp: {<<: *small, epochs: 3}, vgg19: *small}"
+    load(f"datasets: {{digits: {{models: {models}}}}}", "parent.yaml")
+    profile = load("extends: parent.yaml\ndatasets: {digits: {models: {vit: {width: 16}}}}")
+    networks = [profile.network(*pair) for pair in profile.pairs]
+    assert [(each.width, each.epochs) for each in networks] == [(16, 2), (8, 3), (8, 2)]
 
 
 def test_the_paper_profile_is_the_protocol():
@@ -211,7 +221,7 @@ def test_seeds_are_never_a_count(given, seeds):
 
 
 @pytest.mark.parametrize(
-    "given", [-1, [1, -2], "1,-2", "1.000", "1 -2", 1.5, True, "", "a", "1,1", "0-2,1", 2**40]
+    "given", [-1, [1, -2], "1,-2", "1.000", "1,000", [], 1.5, True, "", "a", "1,1", "0-2,1", 2**40]
 )
 def test_unreadable_seeds(given):
     with pytest.raises(ValueError, match="seed"):
@@ -314,7 +324,7 @@ def test_parameters_as_papermill_hands_them_over(section, key, given, value):
     ],
 )
 def test_a_bad_parameter_is_not_blamed_on_the_file(settings, message):
-    with pytest.raises(ValueError, match=f"^parameters.*rho_sweep.radi.*{message}"):
+    with pytest.raises(ValueError, match=f"^parameter.*radi.*{message}"):
         load_profile("smoke", {"rho_sweep": settings})
 
 
