@@ -33,7 +33,7 @@ class Call:
         tagged = [c.source for c in self.cells if "parameters" in c.metadata.get("tags", ())]
         self.valid = assigned_names("\n".join(tagged))
         self.parameters = {key: value for key, value in given.items() if key in self.valid}
-        self.reads_others = any("paper.saved(" in cell.source for cell in self.cells)
+        self.reads_others = any("paper.saved" in cell.source for cell in self.cells)
 
 
 class OwnKernel(AsyncKernelManager):
