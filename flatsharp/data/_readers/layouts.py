@@ -13,7 +13,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from flatsharp.data._readers.tree import DataError, Tree, reading, stamp
+from flatsharp.data._readers.tree import DataError, Tree, reading
 from flatsharp.data._readers.viewer import Example
 from flatsharp.data.catalogue import PUBLISHED
 
@@ -198,20 +198,12 @@ class _ArraysOnly(pickle.Unpickler):
 class Parquet(Layout):
     """A folder of Hugging Face's `<split>-00000-of-00001.parquet` files."""
 
-    def shards(self, part: str) -> list[Path]:
-        names = ["train"] if part == "train" else ["valid", "test"]
-        found = (sorted(self.path.glob(f"{name}*.parquet")) for name in names)
-        return next(filter(None, found), [])
-
-    def stamp(self) -> str:
-        return stamp(self.shards("train") + self.shards("test"))
-
     def examples(self, part: str) -> Listing:
         import pyarrow.parquet
 
         published, examples = PUBLISHED[self.name], []
         image_column, label_column = columns = published.columns
-        for shard in self._all_shards(part):
+        for shard in self._shards(part):
             with reading(shard), pyarrow.parquet.ParquetFile(shard) as file:
                 if not set(columns) <= set((schema := file.schema_arrow).names):
                     raise ValueError(f"its columns are {schema.names}, not {list(columns)}")
@@ -226,9 +218,10 @@ class Parquet(Layout):
                     examples.append(Example(f"row {index} of {shard}", labels[given], content))
         return examples, classes
 
-    def _all_shards(self, part: str) -> list[Path]:
-        shards = self.shards(part)
-        if not shards:
+    def _shards(self, part: str) -> list[Path]:
+        names = ["train"] if part == "train" else ["valid", "test"]
+        found = (sorted(self.path.glob(f"{name}*.parquet")) for name in names)
+        if not (shards := next(filter(None, found), [])):
             raise DataError(f"{self.path} has no {part}-*.parquet. Get the missing file.")
         for shard in shards:
             if (total := re.search(r"-of-(\d+)", shard.name)) and int(total[1]) != len(shards):

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -33,18 +33,6 @@ def reading(where: object, remedy: str = "Replace it with a whole copy.") -> Ite
         raise DataError(f"cannot read {where}: {cause}. {remedy}") from error
 
 
-def stamp(files: Iterable[str | Path]) -> str:
-    """A string that changes when any of `files` is moved, resized or rewritten."""
-    total = hashlib.sha256()
-    for file in files:
-        with reading(file, "Restore or remove it."):
-            status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
-        # A copy or an unpacked archive may keep the modification time, but never the change time.
-        facts = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        total.update(os.fsencode(f"{file}\0{facts}\0"))
-    return total.hexdigest()
-
-
 class Tree(ExitStack):
     """A data set's files by relative name, less clutter. An archive stays open until `close`."""
 
@@ -61,10 +49,15 @@ class Tree(ExitStack):
             return self.entries[name]()
 
     def stamp(self) -> str:
-        """Changes with the entries."""
-        if not self.path.is_dir():
-            return stamp([self.path])
-        return stamp(f"{self.path}/{name}" for name in sorted(self.entries))
+        """A string that changes when any of the files is moved, resized or rewritten."""
+        total, loose = hashlib.sha256(), self.path.is_dir()
+        for file in [f"{self.path}/{n}" for n in sorted(self.entries)] if loose else [self.path]:
+            with reading(file, "Restore or remove it."):
+                status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
+            # A copy may keep the modification time, but never the change time.
+            facts = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            total.update(os.fsencode(f"{file}\0{facts}\0"))
+        return total.hexdigest()
 
     @cached_property
     def entries(self) -> dict[str, Callable[[], bytes]]:
