@@ -27,7 +27,9 @@ def _empty_folder(tmp_path, monkeypatch):
         ("reproduce -p model vit", "--only"),
         ("reproduce --seeds ten", "cannot read 'ten' as seeds"),
         ("reproduce --jobs 0", "--jobs must be"),
-        ("reproduce --profile laptop --only training", "flatsharp fetch cifar10"),
+        ("reproduce --only rho_sweep -p radii 0,-1", "radii"),
+        ("reproduce --profile laptop --only rho_sweep --fresh", "flatsharp fetch cifar10"),
+        ("reproduce --profile laptop --only full_scale --seeds 3", "never trains it"),
         ("paper", "no saved results"),
         ("fetch cifar11", "did you mean 'cifar10'"),
     ],
@@ -36,7 +38,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(arguments, message, capsys,
     assert main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert list(tmp_path.iterdir()) == []
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 def test_a_dry_run_lists_and_writes_nothing(capsys, tmp_path):
@@ -72,12 +74,7 @@ def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, mo
     assert r"=cats \& dogs\_\#1 100\%" in next(out.glob("tables/training*.tex")).read_text()
 
     monkeypatch.setenv("PATH", "")
-    with (tmp_path / "mine.yaml").open("a") as profile:
-        profile.write("measures: {ece: {bins: 5}}\n")
     assert main([*command, "findings"]) == 0
     assert "install latexmk" in capsys.readouterr().out
-    assert len(read_csv(out / "claims.csv")) == 16
-    summary = (out / "text" / "summary.tex").read_text()
-    assert "no result for C1, C2, C5" in summary
-    assert "no longer has: training." in summary
+    assert set(read_csv(out / "findings.csv").claim) == {"C3", "C4"}
     assert not (out / "paper.pdf").exists()

@@ -126,5 +126,5 @@ def test_a_notebook_that_is_cut_off(command, unbroken, victim, after):
     if victim != "command":
         assert "Traceback" not in started.output
     if victim == "kernel":
-        assert "02_training_digits_resnet18.failed.ipynb" in started.output.splitlines()[-1]
-        assert (folder / "paper/p/notebooks/02_training_digits_resnet18.failed.ipynb").exists()
+        assert "02_training.failed.ipynb" in started.output.splitlines()[-1]
+        assert (folder / "paper/p/notebooks/02_training.failed.ipynb").exists()

@@ -1,7 +1,6 @@
 """The whole smoke study, run from a built wheel in an empty folder whose path has spaces."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +12,7 @@ import nbformat
 import pytest
 
 from flatsharp.measures import MEASURES
-from flatsharp.report.claims import CLAIMS
-from flatsharp.report.prose import declared, names_in
-from flatsharp.report.saved import saved_values
+from flatsharp.report import CLAIMS
 from flatsharp.report.text import read_csv
 from flatsharp.study.profile_files import notebooks
 
@@ -66,40 +63,24 @@ def test_the_wheel_ran_and_wrote_nothing_inside_itself(smoke):
     assert {p: c for p, c in after.items() if p.suffix != ".pyc"} == smoke.installed
 
 
-def test_each_setting_of_c8_is_counted(smoke):
-    counts = read_csv(smoke.out / "tables" / "across_settings.csv").set_index("model").loc["vit"]
-    runs = read_csv(smoke.out / "runs.csv").query("model == 'vit'").set_index("condition")
-    baseline, others = runs.loc["baseline"], runs.drop("baseline")
-    assert counts.pairs == len(others) == 5
-    assert counts.fisher_rao == sum(value > baseline.fisher_rao for value in others.fisher_rao)
-    assert counts.ece == sum(value < baseline.ece for value in others.ece)
-
-
-def test_sams_effects_are_told_for_each_column_of_their_table(smoke):
-    conditions = read_csv(smoke.out / "tables" / "sam_effects.csv").columns.drop("measure")
-    sentences = (smoke.out / "text" / "sam_effects.tex").read_text().split(". ")
-    assert len(conditions) == 3
-    assert [sentence.split(",")[0] for sentence in sentences] == list(conditions)
-
-
-def test_every_notebook_ran_with_its_plots_inline(smoke):
-    assert len(notebooks()) == 13
+def test_every_notebook_ran_drew_and_ended_in_words(smoke):
     for source in notebooks().values():
-        copies = sorted((smoke.out / "notebooks").glob(f"{source.stem}*.ipynb"))
-        cells = [c for c in nbformat.read(copies[0], 4).cells if c.cell_type == "code"]
+        path = smoke.out / "notebooks" / f"{source.stem}.ipynb"
+        cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         outputs = [output for cell in cells for output in cell.outputs]
         assert all(cell.execution_count for cell in cells)
         assert [output for output in outputs if output.get("name") == "stderr"] == []
-        drawn = any("image/png" in output.get("data", {}) for output in outputs)
-        assert drawn == ("paper.figure(" in source.read_text())
-        for path in copies:
-            assert path.stat().st_size < 2e6
-            assert not any(str(p) in path.read_text() for p in (smoke.out.parents[1], sys.prefix))
+        assert any("image/png" in output.get("data", {}) for output in outputs), source.name
+        last = outputs[-1].get("text") or outputs[-1].data["text/plain"]
+        assert last.strip().endswith("."), source.name
+        assert "nan" not in last.lower().split(), source.name
+        assert path.stat().st_size < 2e6
+        assert not any(str(p) in path.read_text() for p in (smoke.out.parents[1], sys.prefix))
 
 
-def test_progress_reaches_the_terminal(smoke):
-    assert "runs 100%" in smoke.output
-    assert "left" in smoke.output
+def test_progress_counts_what_was_announced(smoke):
+    announced = smoke.output.split("smoke: ")[1].split()[0]
+    assert f"{announced}/{announced} runs" in smoke.output
 
 
 def test_runs_csv(smoke):
@@ -114,14 +95,6 @@ def test_runs_csv(smoke):
     assert main[[*MEASURES, *reliability, *others]].notna().all(axis=None)
 
 
-def test_every_claim_has_cells_and_a_verdict(smoke):
-    claims = read_csv(smoke.out / "claims.csv")
-    assert list(claims.id) == list(CLAIMS)
-    assert set(claims.verdict) <= {"supported", "contradicted", "mixed", "inconclusive"}
-    assert (claims.cells > 0).all()
-    assert claims.cells.sum() == len(read_csv(smoke.out / "tables" / "claim_cells.csv"))
-
-
 def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
     minima, findings = read_csv(smoke.out / "minima.csv"), read_csv(smoke.out / "findings.csv")
     assert set(minima.arm) == {"conditions", "push", "long", "radius", "noise", "grid"}
@@ -129,7 +102,7 @@ def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
     assert len(reached) > 0.8 * len(minima)
     assert list(reached.loss) == pytest.approx(list(reached.rung), rel=1e-4)
     assert (reached.loss_unscaled <= reached.rung * 1.0001).all()
-    assert list(findings.claim.unique()) == [f"C{number}" for number in range(1, 23)]
+    assert list(findings.claim.unique()) == list(CLAIMS)
     assert set(findings.claim[~findings.planned]) == {f"C{number}" for number in range(1, 14)}
     assert not set(findings.claim[~findings.planned]) & set(findings.claim[findings.planned])
     last = reached[(reached.rung == 1.5) & (reached.arm == "conditions")]
@@ -138,12 +111,12 @@ def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
     assert effect == pytest.approx((by_seed.sam / by_seed.baseline).prod() ** (1 / 2))
 
 
-def test_every_value_is_saved_and_used_and_every_notebook_ends_on_its_findings(smoke):
-    sources = [PROJECT / "paper" / "manuscript.tex", PROJECT / "docs" / "fill_readme.py"]
-    used = set().union(*(names_in(path.read_text()) for path in sources))
-    assert set(saved_values(smoke.out)) == declared() == used
-    for source in notebooks().values():
-        assert re.findall(r"^# ## (.*)", source.read_text(), re.M)[-1] == "What we found"
+def test_full_scale_runs_at_toy_size(smoke):
+    runs = read_csv(smoke.out / "tables" / "full_scale.csv")
+    assert set(runs.condition) == {"baseline", "sam"}
+    assert list(runs.loss) == pytest.approx(list(runs.rung), rel=1e-4)
+    expectations = read_csv(smoke.out / "tables" / "full_scale_expectations.csv")
+    assert list(expectations.id) == ["F1", "F2", "F3", "F4"]
 
 
 def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
@@ -167,33 +140,44 @@ def test_the_pdf_rebuilds_from_the_saved_results_alone(smoke, command, tmp_path)
         for folder in (smoke.out, copy)
     )
     assert first == second
-    assert first.count("Verdict.") == len(CLAIMS)
-    assert "Not run for this report" not in first
+    assert "results report" in first
+    assert "too small to mean anything" in " ".join(first.split("\f")[0].split())
+    assert "older version" not in first
     assert "??" not in first
-    main = first[: first.index("\fAppendix")]
-    assert main.count("\f") < 10
-    assert len(re.findall(r"^Figure \d:", main, re.M)) == 6
-    assert not re.search(r"replicate\.|replicates\.|thus sharper", main)  # two seeds decide nothing
     assert "(U+" not in first
 
 
-def test_a_second_call_trains_nothing_and_keeps_the_other_outputs(smoke):
-    plan = smoke.run("--dry-run")
-    assert "0 to train; 0 to measure" in plan
-    store, tables = contents(smoke.store), contents(smoke.out, "*.csv")
-    output = smoke.run("--only", "training", "-p", "dataset", "digits", "-p", "model", "ViT")
-    assert "0 runs to train, 0 to measure" in output
-    assert contents(smoke.store) == store
-    assert contents(smoke.out, "*.csv") == tables
-
-
-def test_a_store_without_weights_gives_the_whole_study(smoke, tmp_path):
+def test_a_store_without_weights_lacks_nothing_and_one_notebook_keeps_the_others(smoke, tmp_path):
     weightless = shutil.ignore_patterns("*.safetensors")
     store = shutil.copytree(smoke.store, tmp_path / "records", ignore=weightless)
-    before = contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")
-    assert "0 runs to train, 0 to measure" in smoke.run("--store", store)
-    assert (contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")) == before
-    assert not contents(store, "*.safetensors")
+    before = contents(store), contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")
+    assert "0 to train; 0 to measure" in smoke.run("--store", store, "--dry-run")
+    smoke.run("--store", store, "--only", "decision_boundaries")
+    assert (contents(store), contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")) == before
+
+
+def test_the_wheel_gives_the_committed_findings_with_no_data(smoke, command, tmp_path):
+    arguments = ["reproduce", "--profile", "laptop", "--only", "minima_push"]
+    started = command(tmp_path, arguments, smoke.environment)
+    assert started.finish() == 0, started.output
+    assert "--fresh leaves them out" in started.output.splitlines()[0]
+    found = read_csv(tmp_path / "paper" / "laptop" / "findings.csv")
+    committed = read_csv(PROJECT / "paper" / "laptop" / "findings.csv").query("claim == 'C19'")
+    assert list(found.effect) == pytest.approx(list(committed.effect))
+    assert not (tmp_path / "runs").exists()
+
+
+def test_some_of_the_shipped_seeds_are_set_beside_all_of_them(smoke, command, tmp_path):
+    arguments = ["reproduce", "--profile", "laptop", "--only", "rho_sweep", "--seeds", "1"]
+    started = command(tmp_path, arguments, smoke.environment)
+    assert started.finish() == 0, started.output
+    out = tmp_path / "paper" / "laptop-seeds-1"
+    both = read_csv(out / "tables" / "replication.csv")
+    assert both.groupby("source").seeds.agg(list).to_dict() == {
+        "shipped": [3] * 6,
+        "this run": [1] * 6,
+    }
+    assert (out / "figures" / "replication.pdf").exists()
 
 
 def test_a_strangers_project_runs_against_the_wheel(smoke, command, tmp_path):
@@ -215,7 +199,7 @@ def test_a_strangers_project_runs_against_the_wheel(smoke, command, tmp_path):
             "Two moons",
             "Label smoothing",
             "The margin in each condition",
-            "M1 (Regularisers",
+            "M1",
             "needs 8-bit images",
         ]
         assert [words for words in said if words not in text] == []

@@ -1,0 +1,66 @@
+"""What the notebooks computed for `laptop`, computed again from its runs in other ways."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+LAPTOP = Path(__file__).parents[2] / "paper" / "laptop"
+
+
+def read(name):
+    return pd.read_csv(LAPTOP / f"{name}.csv")
+
+
+def test_the_effects_at_equal_loss():
+    minima = read("minima").query("arm == 'conditions' and rung == 0.01 and train_accuracy >= 0.99")
+    rows = read("findings").query("claim == 'C17'")
+    assert len(rows) == 10
+    for row in rows.itertuples():
+        own = minima[minima.dataset == row.dataset]
+        logs = np.log(own.pivot(index="seed", columns="condition", values="relative_flatness"))
+        test = stats.ttest_rel(logs[row.condition], logs.baseline, nan_policy="omit")
+        assert (row.low, row.high) == pytest.approx(np.exp(test.confidence_interval(0.99)))
+
+
+def test_the_granulated_kendall_coefficient():
+    grid = read("minima").query("arm == 'grid' and minimum")
+    settings = {"learning_rate", "batch_size", "width"}
+
+    def along(runs, varied):
+        groups = [own for _, own in runs.groupby(sorted(settings - {varied})) if len(own) > 1]
+        taus = [stats.somersd(own.fisher_rao, own.generalisation_gap).statistic for own in groups]
+        return np.mean(np.nan_to_num(taus))  # Somers' D is Kendall's τa where x has no ties
+
+    by_seed = [np.mean([along(runs, s) for s in settings]) for _, runs in grid.groupby("seed")]
+    (effect,) = read("findings").query("claim == 'C20' and measure == 'fisher_rao'").effect
+    assert effect == pytest.approx(np.mean(by_seed))
+
+
+def test_the_slopes_pooled_and_within_conditions():
+    runs = read("results/training.runs").query("dataset == 'cifar10' and model == 'resnet18'")
+    x, y = np.log10(runs.relative_flatness), runs.generalisation_gap
+    row = read("tables/stratified").set_index("measure").loc["relative_flatness"]
+    for way, groups in {"pooled": runs.dataset, "within": runs.condition}.items():
+        design = np.column_stack([x, pd.get_dummies(groups)]).astype(float)
+        fit, (squares,), *_ = np.linalg.lstsq(design, y, rcond=None)
+        free = len(x) - design.shape[1]
+        error = np.sqrt(squares / free * np.linalg.inv(design.T @ design)[0, 0])
+        interval = stats.t.interval(0.95, free, fit[0], error)
+        assert (row[f"{way}_low"], row[f"{way}_high"]) == pytest.approx(interval)
+
+
+def test_the_published_effects_and_their_intervals():
+    rows = read("tables/published_effects").query("source == 'Published' and condition == 'sam'")
+    gain, sharper = (
+        rows.set_index("measure").loc[m] for m in ("test_accuracy", "relative_flatness")
+    )
+    assert (gain.effect, sharper.effect) == pytest.approx((0.794 - 0.720, 75.093 / 34.607))
+
+    def runs(mean, sem):  # the population σ of ten runs gave that SEM
+        return np.random.default_rng(round(mean)).normal(mean, sem * np.sqrt(10 / 9), 10**5)
+
+    half = stats.t.ppf(0.975, 9) * np.log(runs(75.093, 1.693) / runs(34.607, 0.757)).std()
+    assert np.log(sharper.high_alone / sharper.effect) == pytest.approx(half, rel=0.02)
