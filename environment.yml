@@ -25,7 +25,6 @@ dependencies:
   - scikit-learn>=1.4
   - scipy>=1.15
   - submitit>=1.5.4
-  - torchmetrics>=1.4
   - torchvision>=0.21
   - tqdm>=4.66
   - pip

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from flatsharp._compute import estimate as module
-from flatsharp._compute.estimate import estimate
+from flatsharp._compute.estimate import announce, estimate
 from flatsharp._compute.jobs import Job, merge, perform
 from flatsharp._compute.local import LocalExecutor
 from flatsharp._compute.store import Store
@@ -89,3 +89,11 @@ def test_a_dry_run_times_its_step_under_the_workers_settings(tmp_path, monkeypat
     print_plan({"mine": [Job(SPEC)]}, Store(tmp_path), 1)
     assert set(seen) == {False}
     assert "roughly 3 minutes with 1 worker(s) on the CPU" in capsys.readouterr().out
+
+
+def test_progress_counts_the_runs_that_were_announced(tmp_path, capfd):
+    rungs, store = [SPEC.replace(stop_at_loss=loss) for loss in (0.9, 0.8, 0.7)], Store(tmp_path)
+    jobs = merge(map(Job, [*rungs, SPEC, SPEC]))
+    assert len(jobs) == 2 and announce(jobs, store, 1).startswith("4 run(s) to measure")
+    LocalExecutor(jobs, store, 60, 1).__exit__()
+    assert "0.0/4 runs" in capfd.readouterr().err
