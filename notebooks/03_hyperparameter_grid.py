@@ -35,7 +35,10 @@ from flatsharp.report import (
     effects_table,
     in_words,
     judge,
-    plot_scatter,
+    legend,
+    measure_axis,
+    panels,
+    style,
     summarise,
 )
 from flatsharp.sections import open_section
@@ -69,7 +72,13 @@ paper.runs(runs)
 
 # %%
 first = runs[runs.model == runs.model.iloc[0]]
-figure = plot_scatter(first, ["generalisation_gap", "loss"], SHARPNESS)
+figure, all_axes = panels(2 * len(SHARPNESS))
+for axes, (x, y) in zip(all_axes, product(["generalisation_gap", "loss"], SHARPNESS), strict=True):
+    for condition, own in first.groupby("condition", sort=False):
+        axes.plot(own[x], own[y], linestyle="", alpha=0.75, markeredgewidth=0, **style(condition))
+    measure_axis(axes, "x", x, first[x])
+    measure_axis(axes, "y", y, first[y])
+legend(figure)
 caption = f"Sharpness against the gap and the training loss, for {len(first)} runs"
 paper.figure("figure1", figure, f"{caption} (the paper's Figure 1). {describe(first)}.")
 

@@ -140,7 +140,7 @@ paper.figure("full_scale", figure, caption)
 # | F1 | the baseline's test accuracy is within 2 points of the published one |
 # | F2 | SAM gains at least half of the published gain, which is at 100 epochs |
 # | F3 | SAM's relative flatness is within 1.25 times the baseline's |
-# | F4 | at the Fisher-Rao norm published for Augment + SAM, the baseline is at least half as sharp |
+# | F4 | at Augment + SAM's published Fisher-Rao norm, the baseline is at least half as sharp |
 
 # %%
 table3 = published("training").query("dataset == 'cifar10'").set_index("condition")

@@ -8,7 +8,6 @@ from flatsharp.report.figures import (
     plot_against,
     plot_conditions,
     plot_curves,
-    plot_scatter,
 )
 from flatsharp.report.findings import Effect, against_controls, by_level, judge, paired, sam_alone
 from flatsharp.report.names import CLAIMS, RELIABILITY, SHARPNESS, describe, label, style
@@ -37,7 +36,6 @@ __all__ = [
     "plot_changes",
     "plot_conditions",
     "plot_curves",
-    "plot_scatter",
     "published",
     "sam_alone",
     "shipped_findings",

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -112,25 +111,12 @@ def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 
     for axes, measure in zip(all_axes, measures, strict=True):
         for place, (condition, group) in enumerate(runs.groupby("condition", sort=False)):
             offsets = np.linspace(-0.3, 0.3, len(group) + 2)[1:-1]
-            _scatter(axes, place + offsets, group[measure], str(condition))
+            look = style(condition) | {"linestyle": "", "alpha": 0.75, "markeredgewidth": 0}
+            axes.plot(place + offsets, group[measure], **look)
             if len(present := group[measure].dropna()):
                 axes.hlines(present.median(), place - 0.35, place + 0.35, "0.4", linewidth=0.8)
         axes.set_xticks([])
         measure_axis(axes, "y", measure, runs[measure])
-    legend(figure)
-    return figure
-
-
-def plot_scatter(
-    runs: pd.DataFrame, xs: Sequence[str], ys: Sequence[str], height: float = 2.0
-) -> Figure:
-    """Every run, coloured by condition: a column for each of `ys`, a row for each of `xs`."""
-    figure, all_axes = panels(len(xs) * len(ys), len(ys), height)
-    for axes, (x, y) in zip(all_axes, product(xs, ys), strict=True):
-        for condition, group in runs.groupby("condition", sort=False):
-            _scatter(axes, group[x], group[y], str(condition))
-        measure_axis(axes, "x", x, runs[x])
-        measure_axis(axes, "y", y, runs[y])
     legend(figure)
     return figure
 
@@ -160,7 +146,3 @@ def plot_curves(runs: pd.DataFrame) -> Figure | None:
         axes.locator_params(axis="x", integer=True)
     legend(figure)
     return figure
-
-
-def _scatter(axes: Axes, x: Any, y: Any, condition: str) -> None:
-    axes.plot(x, y, linestyle="", alpha=0.75, markeredgewidth=0, **style(condition))

@@ -14,7 +14,7 @@ from flatsharp.data import DATASETS
 from flatsharp.errors import unknown
 from flatsharp.locations import BASE, SHIPPED, SHIPPED_PLUGINS, working_folder
 from flatsharp.study.profile import Profile, checked_profile
-from flatsharp.study.profile_text import read_yaml
+from flatsharp.study.profile_text import MAX_SIZE, read_yaml
 from flatsharp.study.schema import ambiguous, listed
 from flatsharp.training.spec import fingerprint
 
@@ -84,8 +84,9 @@ def _chain(profile: str | Path | Mapping[str, Any]) -> dict[Path, Layer]:
 
 
 def _read_file(path: Path) -> Layer:
-    with path.open("rb") as file:
-        layer = read_yaml(file, path)
+    if path.stat().st_size > MAX_SIZE:
+        raise ValueError(f"{path} is over the limit of 256 KiB")
+    layer = read_yaml(path.read_bytes(), path)
     if not isinstance(layer, dict):
         raise ValueError(f"{path} holds no `key: value` lines; begin with `extends: quick`")
     return layer

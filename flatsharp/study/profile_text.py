@@ -2,28 +2,31 @@
 `5e-4` a string and `010` eight."""
 
 import re
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
 from flatsharp.data import dataset_name
 from flatsharp.study.schema import ambiguous, model_name
+from flatsharp.study.seeds import COMMA_IN_NUMBER
 
 MAX_SIZE = 256 * 1024
 _SPELLINGS: dict[str, Any] = {"datasets": dataset_name, "models": model_name}
-_COMMA_IN_NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]*),0[0-9]+")  # `0,05` or `1,000`
+_GAP = re.compile(r"(?<=\S)[ \t]+|^[ \t]+(?=[#\r\n]|$)", re.MULTILINE)  # not an indent
 
 
-def read_yaml(source: str | BinaryIO, origin: object) -> Any:
+def read_yaml(source: str | bytes, origin: object) -> Any:
     """What `source` holds, with one spelling for each data set and model."""
     try:
-        return yaml.load(source, _Loader)
+        text = yaml.reader.Reader(source).prefix(len(source)).rstrip("\0").replace("\xa0", " ")
+        # People type tabs and paste no-break spaces between words, and PyYAML takes neither.
+        return yaml.load(_GAP.sub(lambda gap: gap[0].replace("\t", " "), text), _Loader)
     except yaml.reader.ReaderError:
         raise ValueError(f"{origin} is not text that YAML can read; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
-        hint = "; check the indents, and that no space is a tab or a no-break one" if syntax else ""
+        hint = "; check the indents, which must be spaces" if syntax else ""
         raise ValueError(f"{origin}, line {line}: {error.problem}{hint}") from None
     except RecursionError:
         raise ValueError(f"{origin} is nested too deeply") from None
@@ -59,7 +62,7 @@ class _Loader(yaml.SafeLoader):
         self.constructed_objects.clear()  # so each alias is a copy, and is counted
         value = super().construct_object(node, deep=True)
         written = ",".join(map(str, value)) if isinstance(value, list) else ""
-        if number := _COMMA_IN_NUMBER.search(written):
+        if number := COMMA_IN_NUMBER.search(written):
             raise _fault(node, ambiguous(number[0]))
         return value
 

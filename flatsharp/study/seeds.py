@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 MAX_SEEDS = 10_000
 MAX_SEED = 2**32 - 1
-# No leading zero, so that `1,000` is not the seeds 1 and 0.
-_PART = re.compile(r"(0|[1-9][0-9]{0,9})(?: *[-–] *([0-9]{1,10}))?")
+_WORD = re.compile(r"[^\s,]+ +[-–] +[^\s,]+|[^\s,]+")
+_PART = re.compile(r"([0-9]{1,10})(?: *[-–] *([0-9]{1,10}))?")
+COMMA_IN_NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]*),0[0-9]+")  # `0,05` or `1,000`
 
 
 def parse_seeds(value: object) -> tuple[int, ...]:
@@ -16,10 +17,12 @@ def parse_seeds(value: object) -> tuple[int, ...]:
     >>> parse_seeds("7, 0-2")
     (0, 1, 2, 7)
     """
-    parts = value if isinstance(value, list | tuple | range | set) and value else [value]
-    seeds: set[int] = set()
-    for word in (word for part in parts for word in str(part).strip("[]() ").split(",")):
-        match = _PART.fullmatch(word.strip())
+    parts = value if isinstance(value, list | tuple | range | set) else [value]
+    text, seeds = ", ".join(str(part).strip("[]() ") for part in parts), set[int]()
+    if number := COMMA_IN_NUMBER.search(text):
+        raise ValueError(f"is {number[0]} written with a thousands comma? Write a seed without one")
+    for word in _WORD.findall(text) or [""]:
+        match = _PART.fullmatch(word)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not first <= last <= MAX_SEED:
             raise ValueError(f"cannot read {value!r} as seeds; write them as 3, 0,1 or 0-9")

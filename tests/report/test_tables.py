@@ -32,7 +32,11 @@ def test_a_diverged_run_is_counted():
 def test_a_wide_table_is_set_in_two_panels_that_hold_every_column():
     measures = {f"measure_{index}": [1.5e-5, 2.5e-5] for index in range(10)}
     text = summarise(runs([1, 2], **measures), "condition", list(measures)).to_latex()
-    assert (text.count("begin{longtable}"), text.count("SAM"), text.count("2.00e$-$5")) == (2, 2, 10)
+    assert (text.count("begin{longtable}"), text.count("SAM"), text.count("2.00e$-$5")) == (
+        2,
+        2,
+        10,
+    )
 
 
 def test_an_iteration_that_did_not_converge_is_marked():

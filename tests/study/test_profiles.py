@@ -112,7 +112,6 @@ def test_files_as_people_save_them(load, content):
         ("conditions: {baseline: {label: SAM}}", "baseline and sam have the label 'SAM'"),
         ("name: ../elsewhere", "cannot name a folder"),
         ("training:\n\tepochs: 1", r"line 3: found character '\\t'"),
-        ("seeds:\xa03\nname: x", "line 3.*no-break"),
         ("a: &a [*a]", "recursive"),
         pytest.param("a: " + "[" * 1000, "nested too deeply", id="deep"),
         ("[a]: 1", "must be a name"),
