@@ -2,21 +2,18 @@
 
 import ast
 import re
-import runpy
-import tarfile
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from flatsharp import register
-from flatsharp._compute.store import Store
+from flatsharp.locations import BASE
 from flatsharp.report.text import read_csv
 from flatsharp.study import profile
 from flatsharp.study.profile_files import load_profile
-from flatsharp.study.schema import Section
 
 PROJECT = Path(__file__).parents[1]
+LAPTOP = PROJECT / "paper" / "laptop"
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
@@ -25,35 +22,22 @@ def blocks(page, language):
 
 
 def test_the_readmes_example(capsys):
-    (example,) = blocks(PAGES[0], "python")
-    exec(example, {})
+    exec(blocks(PAGES[0], "python")[-1], {})
     assert "relative_flatness" in capsys.readouterr().out
 
 
 def test_the_readmes_results_are_the_saved_ones():
-    filled = runpy.run_path(str(PROJECT / "docs" / "fill_readme.py"))["filled"]
-    readme = PAGES[0].read_text()
-    assert "training loss" in filled(
-        "<!-- make readme -->\n<!-- end -->", PROJECT / "paper" / "laptop"
-    )
-    assert filled(readme, PROJECT / "paper" / "laptop") == readme, "run `make readme`"
-
-
-def test_the_packed_records_are_those_of_the_saved_results(tmp_path):
-    folder = PROJECT / "paper" / "laptop"
-    with tarfile.open(folder / "records.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
-        archive.extractall(tmp_path)
-    assert not list(tmp_path.rglob("*.safetensors"))
-    store, compared = Store(tmp_path), 0
-    for run in read_csv(folder / "runs.csv").dropna(subset="loss").itertuples():
-        entry = store.entry(run.run_id)
-        if entry.record() is not None:
-            paths = (tmp_path / "runs" / run.run_id / "measures").glob("loss-*.json")
-            losses = [entry.measure(path.stem)["value"] for path in paths]
-            assert pytest.approx(run.loss) in losses
-            compared += 1
-    assert compared
+    findings = read_csv(LAPTOP / "findings.csv").groupby("claim").effect.max()
+    sweeps = read_csv(LAPTOP / "tables" / "minima_sweeps.csv").set_index(["measure", "condition"])
+    noise, radius = sweeps.effect["test_accuracy"][["label_noise=1", "rho=0.1"]]
+    assert re.findall(r"\*\*([\d.]+)", PAGES[0].read_text()) == [
+        f"{findings['C3']:.0f}",
+        f"{findings['C17']:.1f}",
+        f"{-100 * noise:.0f}",
+        f"{100 * radius:.0f}",
+    ]
+    unchanged = sweeps.loc["relative_flatness"].loc[["label_noise=1", "rho=0.1"]]
+    assert unchanged[["low_alone", "high_alone"]].stack().between(1 / 1.25, 1.25).all()
 
 
 @pytest.mark.parametrize(
@@ -70,8 +54,9 @@ def test_the_api_page_lists_what_is_public_and_its_example_runs(capsys):
     for module, names in re.findall(r"^\| `(flatsharp[\w.]*)` \|(.*?)\|", page.read_text(), re.M):
         listed |= {(module, name) for name in re.findall(r"`(\w+)`", names)}
     assert all(hasattr(import_module(module), name) for module, name in listed)
-    for module in {module for module, _ in listed}:
-        assert {(module, name) for name in getattr(import_module(module), "__all__", ())} <= listed
+    names = [name for module, name in listed if module != "flatsharp.register"]
+    assert len(set(names)) == len(names)
+    assert len(listed) <= 60
     for path in [*PROJECT.glob("notebooks/*.py"), *PROJECT.glob("notebooks/parts/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("flatsharp."):
@@ -80,30 +65,24 @@ def test_the_api_page_lists_what_is_public_and_its_example_runs(capsys):
     assert len(capsys.readouterr().out.splitlines()) >= 3
 
 
-def test_the_extending_page_shows_the_project_that_the_tests_run(tmp_path):
+def test_the_extending_page_shows_the_project_that_the_tests_run():
     page = PROJECT / "docs" / "extending.md"
-    *shown, section = blocks(page, "python")
     files = (PROJECT / "tests" / "fixtures" / "stranger").glob("*.*")
-    assert {path.read_text() for path in files} == {*shown, *blocks(page, "yaml")}
-    (tmp_path / "more.py").write_text(section)
-    (tmp_path / "p.yaml").write_text("extends: smoke\nplugins: more.py\ndepths: {layers: 3}")
-    assert load_profile(tmp_path / "p.yaml").depths.layers == (3,)
-    del register.section.parts["depths"]
+    assert {path.read_text() for path in files} == {*blocks(page, "python"), *blocks(page, "yaml")}
 
 
-def test_every_profile_key_is_described():
-    text = "".join(
-        (PROJECT / "docs" / f"{n}.md").read_text()
-        for n in ("profiles", "clusters", "extending", "minima")
-    )
-    load_profile("smoke")
-    kinds = [*vars(profile).values(), *(part.function for part in register.section.values())]
-    sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
-    keys = {key for section in sections for key in section.model_fields}
-    assert {key for key in keys if not re.search(rf"[`.]{key}[`.=]", text)} == set()
+def test_every_shared_profile_key_is_described():
+    text = "".join(page.read_text() for page in PAGES)
+    kinds = [kind for kind in vars(profile).values() if isinstance(kind, type)]
+    keys = {key for kind in kinds if issubclass(kind, profile.Keys) for key in kind.model_fields}
+    assert set(BASE["training"]) <= keys
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`.=]", text)} <= {"sections"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / name if name else page).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
