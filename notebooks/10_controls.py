@@ -104,10 +104,12 @@ series = {
     "Stopped early": c11,
 }
 series["Logits scaled"] = judge("", against_controls(scaled, "relative_flatness"))
+every = pd.concat(rows.assign(way=way) for way, rows in series.items())
+caption = f"Each condition against its control, as trained and at a loss of {common:g}."
+paper.table("levelled", effects_table(every, across="way"), f"Relative flatness. {caption}")
 figure, (axes,) = panels(1, height=2.2)
 draw_effects(axes, series)
 legend(figure)
-caption = f"Each condition against its control, as trained and at a loss of {common:g}."
 paper.figure("levelled", figure, f"{caption} Effects in the grey band are too small to matter.")
 
 # %% [markdown]

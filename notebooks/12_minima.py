@@ -77,6 +77,16 @@ runs = ladder.results(arms, at_minimum=ladder.every_measure())
 paper.rows("minima", runs)
 paper.runs(ladder.as_trained(runs))
 
+# %% [markdown]
+# The runs' rows hold how they trained. The settings of the data and of the measures go beside them.
+
+# %%
+data = study.baseline().data
+settings = {"ladder": {"fitted": ladder.settings.fitted}}
+settings["data"] = {key: getattr(data, key, None) for key in ("image_size", "padding")}
+settings |= {probe.column: probe.part.settings(probe.options) for probe in ladder.every_measure()}
+paper.csv("tables/minima_settings.csv", pd.DataFrame(settings).T.reset_index(names="of"))
+
 # %%
 minima = ladder.minima(runs)
 by_task = minima[minima.arm == "conditions"].groupby(["dataset", "model"], sort=False)

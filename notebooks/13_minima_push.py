@@ -31,6 +31,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from flatsharp import register
 from flatsharp.report import (
     Effect,
     against_controls,
@@ -60,6 +61,10 @@ controls = [study.spec(name) for name in dict.fromkeys(spec.control for spec in 
 runs = ladder.results({"conditions": controls, "push": pushes}, ladder.every_measure())
 paper.rows("minima", runs[runs.arm == "push"])
 paper.runs(ladder.as_trained(runs))
+# A run's row leaves out an option that is at its default, so the strengths are saved in full.
+options = [register.criterion[s.criterion].settings(dict(s.criterion_options)) for s in pushes]
+strengths = pd.DataFrame(options).assign(condition=[spec.condition for spec in pushes])
+paper.csv("tables/minima_push_settings.csv", strengths)
 
 # %% [markdown]
 # ## Did the push flatten?

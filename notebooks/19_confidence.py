@@ -24,13 +24,13 @@ out = None  # the folder for the results; None is paper/<profile>
 # %%
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from scipy import stats
 
 from flatsharp.report import (
     SHARPNESS,
     against_controls,
     by_level,
-    draw_effects,
     in_words,
     judge,
     label,
@@ -62,10 +62,15 @@ fitted = runs.train_accuracy >= 0.99
 def line(name: str, own: pd.DataFrame, x: str, y: str) -> dict[str, object]:
     """A straight line through the logarithms of two columns."""
     row = {"runs_that_are": name, "measure": y, "against": x, "runs": len(own)}
+    row |= {"lower_quartile": own[x].quantile(0.25), "upper_quartile": own[x].quantile(0.75)}
     if own[x].nunique() < 3:
-        return row | {"slope": np.nan, "variance_explained": np.nan}
+        return row | dict.fromkeys(["slope", "intercept", "variance_explained"], np.nan)
     fit = stats.linregress(np.log(own[x]), np.log(own[y]))
-    return row | {"slope": fit.slope, "variance_explained": fit.rvalue**2}
+    return row | {
+        "slope": fit.slope,
+        "intercept": fit.intercept,
+        "variance_explained": fit.rvalue**2,
+    }
 
 
 groups = {"fitted": runs[fitted], "unfitted": runs[~fitted], "either": runs}
@@ -81,9 +86,11 @@ rows.append(line("published", theirs, "fisher_rao", "relative_flatness_summed"))
 lines = pd.DataFrame(rows)
 caption = (
     "Lines through the logarithms, for the main network's runs and for the paper's eight published "
-    "settings of ResNet-18 on CIFAR-10. A fitted run gets at least 99% of its training set right."
+    "settings of ResNet-18 on CIFAR-10. A fitted run gets at least 99% of its training set right. "
+    "The quartiles are of the quantity in the column Against."
 )
-paper.table("confidence", lines, caption)
+paper.table("confidence", lines.drop(columns="intercept"), caption)
+explained = lines[lines.measure == "relative_flatness"].set_index("runs_that_are")
 
 # %% [markdown]
 # ## What is left at equal loss, and does it go with accuracy?
@@ -108,50 +115,102 @@ sharper, better = (
 )
 levelled = sharper[sharper.condition.isin(as_trained.condition)]
 
-figure, (left, middle, right) = panels(3, height=2.5, width_ratios=[1, 0.85, 1.25])
-left.plot(runs.loss[fitted], runs.relative_flatness[fitted], ".", color="#0072B2", label="Fitted")
-left.plot(
-    runs.loss[~fitted],
-    runs.relative_flatness[~fitted],
-    "x",
-    ms=3,
-    mew=0.6,
-    color="#D55E00",
-    label="Not fitted",
-)
-measure_axis(left, "x", "loss", runs.loss)
-measure_axis(left, "y", "relative_flatness", runs.relative_flatness)
-left.set(title="a. Sharpness against the loss", ylabel="Sharpness (relative flatness)")
-left.legend(loc="upper left", handletextpad=0)
+# %% [markdown]
+# One figure holds all three. Each panel names its points where they lie.
 
-draw_effects(middle, {"As trained": as_trained, "Equal loss": levelled})
-middle.set(title="b. Effect on sharpness", xlabel="Sharpness, over the baseline's")
-middle.set_yticks(
-    middle.get_yticks(), [t.get_text().replace(" + ", "\n+ ") for t in middle.get_yticklabels()]
-)
-middle.legend(loc="lower right", handletextpad=0, borderaxespad=0)
 
-for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
-    look = style(x.condition)
-    right.plot([x.low_alone, x.high_alone], [100 * y.effect] * 2, color=look["color"], lw=0.7)
-    right.plot([x.effect] * 2, [100 * y.low_alone, 100 * y.high_alone], color=look["color"], lw=0.7)
-    right.plot(x.effect, 100 * y.effect, linestyle="", **look)
-right.axhline(0, color="0.6", lw=0.6, zorder=0)
-right.axvline(1, color="0.6", lw=0.6, zorder=0)
-right.set(
-    title="c. Effects at equal loss",
-    xlabel="Sharpness, over the control's",
-    ylabel="Test accuracy, points",
-)
-if sharper.effect.notna().any():
-    right.set_xscale("log", base=2)
-    right.xaxis.set_major_formatter("×{x:g}")
-    right.legend(loc="lower left", fontsize=6, handletextpad=0, labelspacing=0.2, borderaxespad=0)
+# %%
+def write(axes: Axes, text: str, point: tuple[float, float], dx: float, dy: float) -> None:
+    """A label that many printer's points from a marker, and aligned away from it."""
+    across = {-1: "right", 0: "center", 1: "left"}[np.sign(dx)]
+    up = {-1: "top", 0: "center", 1: "bottom"}[np.sign(dy)]
+    made = axes.annotate(text, point, (dx, dy), textcoords="offset points", ha=across, va=up)
+    made.set(size=7, zorder=1, bbox={"color": "white", "pad": 0})
+
+
+def look(condition: str) -> dict[str, object]:
+    """A condition's marker without a label. SAM's other radii look like SAM."""
+    name = "sam" if condition.startswith("rho=") else condition
+    return style(name) | {"label": "", "linestyle": ""}
+
+
+def in_multiples(axes: Axes, base: int) -> None:
+    axes.set_xscale("log", base=base)
+    axes.xaxis.set_major_formatter(lambda x, _: f"×{x:g}" if x >= 1 else f"×1/{1 / x:g}")
+    axes.minorticks_off()
+    axes.axvline(1, color="0.6", lw=0.6, zorder=0)
+
+
+def against_loss(axes: Axes) -> None:
+    for (condition, fits), own in runs.groupby(["condition", fitted], sort=False):
+        fill = "full" if fits else "none"
+        axes.plot(own.loss, own.relative_flatness, ms=3, mew=0.4, fillstyle=fill, **look(condition))
+    for name, fill in {"Fitted": "full", "Unfitted": "none"}.items():
+        axes.plot([], [], "o", color="0.3", ms=3.5, mew=0.5, fillstyle=fill, label=name)
+    fit, ends = explained.loc["fitted"], runs.loss[fitted].agg(["min", "max"]).astype(float)
+    if np.isfinite(fit.slope):
+        values = np.exp(fit.intercept) * ends**fit.slope
+        axes.plot(ends, values, color="0.5", lw=0.7, label=f"R² = {fit.variance_explained:.2f}")
+    middles = runs[runs.notebook == "training"].groupby("condition")[["loss", "relative_flatness"]]
+    for name, point in middles.median().iterrows():
+        if place := {"baseline": (11, 0), "sam": (-7, 3), "augment": (-15, 0)}.get(name):
+            write(axes, label(name), tuple(point), *place)
+    measure_axis(axes, "x", "loss", runs.loss)
+    measure_axis(axes, "y", "relative_flatness", runs.relative_flatness)
+    axes.set(title="a. Does sharpness follow the loss?", ylabel="Sharpness (relative flatness)")
+    axes.legend(loc="upper left", handlelength=1, **SMALL)
+
+
+def before_and_after(axes: Axes) -> None:
+    before, after = (rows.set_index("condition").effect for rows in (as_trained, levelled))
+    for place, (name, start) in enumerate(before.items()):
+        end = after.get(name, np.nan)
+        axes.plot([start, end], [place] * 2, color="0.75", lw=0.8)
+        axes.plot(start, place, "|", color="0.3", ms=7, mew=1.5)
+        axes.plot(end, place, ms=5, **look(name))
+        write(axes, f"{start:.3g}", (start, place), *((0, 5) if end > start else (4, 0)))
+        write(axes, f"{end:.2f}", (end, place), 0, -5)
+    axes.plot([], [], "|", color="0.3", ms=7, mew=1.5, label="As trained")
+    axes.plot([], [], "o", color="0.3", label="At equal loss")
+    axes.set_yticks(range(len(before)), [label(n).replace(" + ", "\n+ ") for n in before.index])
+    axes.set(title="b. What is left at equal loss?", xlabel="Sharpness, over the baseline's")
+    axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.2)
+    if before.notna().any():
+        in_multiples(axes, 10)
+    axes.legend(loc="upper right", **SMALL)
+
+
+def against_accuracy(axes: Axes) -> None:
+    places = {"augment": (0, -5), "augment_sam": (0, 4), "weight_decay": (-1, -7)}
+    places |= {"weight_decay_sam": (0, 6), "flatter": (0, -6), "augment_flatter": (0, 5)}
+    names = {"augment_flatter": "Augment\n+ flatter", "weight_decay": "Weight\ndecay"}
+    names |= {"weight_decay_sam": "Decay\n+ SAM", "augment_sam": "Augment\n+ SAM"}
+    for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
+        name, point, colour = x.condition, (x.effect, 100 * y.effect), look(x.condition)["color"]
+        axes.plot([x.low_alone, x.high_alone], [point[1]] * 2, color=colour, lw=0.7)
+        axes.plot([point[0]] * 2, [100 * y.low_alone, 100 * y.high_alone], color=colour, lw=0.7)
+        axes.plot(*point, **look(name))
+        if name.startswith("label_noise="):
+            write(axes, f"{float(name.partition('=')[2]):.0%} random\nlabels", point, 5, 0)
+        elif not name.startswith("rho="):
+            write(axes, names.get(name, label(name)), point, *places.get(name, (6, 0)))
+    axes.axhline(0, color="0.6", lw=0.6, zorder=0)
+    axes.set(title="c. Does that decide accuracy?", xmargin=0.18, ymargin=0.16)
+    axes.set(xlabel="Sharpness, over the control's", ylabel="Change in test accuracy, points")
+    if sharper.effect.notna().any():
+        in_multiples(axes, 2)
+
+
+SMALL = {"fontsize": 7, "handletextpad": 0.3, "labelspacing": 0.2, "borderaxespad": 0}
+figure, (left, middle, right) = panels(3, height=2.3, width_ratios=[1, 0.8, 1.2])
+against_loss(left)
+before_and_after(middle)
+against_accuracy(right)
 caption = (
     f"a: The {len(runs)} runs of {label(study.profile.main[1])} on {label(study.profile.main[0])}. "
     "b: Each regulariser against the baseline, in the main table and among the minima of equal "
     "loss, which have a set-up of their own. c: Each change against its control, among those "
-    "minima. Bars are 95% intervals."
+    "minima, with 95% intervals. SAM is shown at each of its radii."
 )
 paper.figure("confidence", figure, caption)
 
@@ -159,7 +218,6 @@ paper.figure("confidence", figure, caption)
 # ## The answer
 
 # %%
-explained = lines[lines.measure == "relative_flatness"].set_index("runs_that_are")
 shares = [
     f"{row.variance_explained:.0%} among the {row.runs} {name} runs"
     for name, row in explained[:2].dropna().iterrows()

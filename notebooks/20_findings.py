@@ -108,6 +108,8 @@ paper.figure("findings", figure, "The findings of each claim's comparisons.")
 # population σ, which we undo.
 
 # %%
+sweeps = pd.concat([published("rho_sweep"), published("random_labels")])
+paper.csv("tables/published_sweeps.csv", sweeps.drop(columns="seed"))
 table3 = published("training").query("dataset == 'cifar10'").set_index("condition")
 table3 = table3.rename(columns=lambda column: column.replace("_summed", ""))  # which no ratio sees
 main = runs[
