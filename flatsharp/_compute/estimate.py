@@ -51,7 +51,8 @@ def announce(
     if again:
         text += f" ({again:,} are shipped runs, which train again for a new measure or weights)"
     text += f": roughly {_duration(max(sum(seconds) / workers, *seconds))} with {workers} worker(s)"
-    text += f" on {in_words(gpus())}." if on_gpu else " on the CPU."
+    text += f" on {in_words(gpus() if on_gpu else [])}"
+    text += ", and less on a GPU." if torch.cuda.is_available() and not on_gpu else "."
     data = {spec.data for spec in specs.values()}
     if wanted := sorted({each.name for each in data if absent(each)}):
         text += f" First {', '.join(wanted)} must be downloaded."

@@ -81,7 +81,8 @@ class LocalExecutor:
         try:
             for _ in range(MAX_DEATHS):
                 process = self._worker(slot)
-                if self._stopped:
+                if self._stopped:  # while it was being started
+                    process.kill()
                     return
                 assert process.stdin and process.stdout
                 with suppress(OSError):  # it has died; Windows does not call that a broken pipe
@@ -110,11 +111,8 @@ class LocalExecutor:
                 visible = os.environ.get("CUDA_VISIBLE_DEVICES")
                 names = visible.split(",") if visible else [str(index) for index in range(count)]
                 environment["CUDA_VISIBLE_DEVICES"] = names[slot % count]
-            command, pipe = (
-                [sys.executable, "-P", "-m", "flatsharp._compute.worker"],
-                subprocess.PIPE,
-            )
+            command = [sys.executable, "-P", "-m", "flatsharp._compute.worker"]
             self._processes[slot] = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, text=True, env=environment
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
             )
         return self._processes[slot]
