@@ -41,9 +41,10 @@ class LocalExecutor:
         self._free: SimpleQueue[int] = SimpleQueue()
         for slot in range(count):
             self._free.put(slot)
+        self._runs = len({spec.run_id for job in jobs for spec in job.specs})
         self._bar = tqdm(
             desc=f"on {in_words(self._gpus[:count])}, {count} worker(s)",
-            total=len({spec.run_id for job in jobs for spec in job.specs}),
+            total=self._runs,
             file=sys.__stderr__,  # a kernel shows this in the cell, and in its terminal
             bar_format=BAR,
             mininterval=1 if os.isatty(2) else 15,
@@ -92,7 +93,7 @@ class LocalExecutor:
                         raise JobError(f"{name}: {reply['error']}. Finished work is in the store.")
                     runs = reply["share"] * len(job.each)
                     with self._bar.get_lock():
-                        self._bar.update(min(runs - shown, self._bar.total - self._bar.n))
+                        self._bar.update(min(runs - shown, self._runs - self._bar.n))
                     shown = runs
                     if reply.get("done"):
                         return

@@ -87,7 +87,7 @@ class Probe:
         if not spec.label_noise:
             view.pop("labels", None)
         per_class = self.view.per_class(spec.data)
-        identity = {
+        identity: dict[str, Any] = {
             "measure": self.measure,
             "version": self.part.version,
             "options": self.settings,

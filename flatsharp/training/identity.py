@@ -41,11 +41,11 @@ def fetch(data: DataSpec) -> None:
 def absent(data: DataSpec) -> Facts | None:
     """What stands in for the facts of data that has yet to be downloaded; None for any other."""
     known = recorded(data)
-    if not known and not (isinstance(data, Images) and data.name in PUBLISHED):
+    if not isinstance(data, Images | Registered) or not (known or data.name in PUBLISHED):
         return None
     from flatsharp.data._readers.lookup import find_dataset, roots
 
-    if not isinstance(data, Images):
+    if isinstance(data, Registered):
         files = _manifest()[data_key(data)]["files"]
         return None if all(any((r / file).exists() for r in roots()) for file in files) else known
     if data.folder is None and not find_dataset(data.name):
