@@ -139,7 +139,7 @@ def plot_curves(runs: pd.DataFrame) -> Figure | None:
     figure, all_axes = panels(len(measures), height=2.2)
     for axes, measure in zip(all_axes, measures, strict=True):
         for name, frame in frames:
-            look = style(name) | {"marker": "." if len(frame) == 1 else "", "alpha": 0.8}
+            look: Any = style(name) | {"marker": "." if len(frame) == 1 else "", "alpha": 0.8}
             axes.plot(frame.epoch, frame[measure], linewidth=0.9, **look)
         measure_axis(axes, "y", measure, points[measure])
         axes.set(xlabel="Epoch", ylabel=f"Running training {measure}")

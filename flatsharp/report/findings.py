@@ -42,8 +42,8 @@ def paired(treated: pd.DataFrame, control: pd.DataFrame, measure: str, name: str
     both, unit, note = pd.concat([treated, control]), unit_of(measure, treated), ""
     if measure == "disagreement":
         a, b = pseudo_values(a), pseudo_values(b)
-    if stuck := at_chance(both[both[measure].notna()]).sum():
-        note = f"{stuck} of the runs stayed at chance on their training set"
+    if at_chance(both[both[measure].notna()]).any():
+        note = "a run stayed at chance on its training set"
     if unit == "ratio" and (both[measure] <= 0).any():  # the other seeds are no fair sample
         a, b, note = a[:0], b[:0], "there is no ratio, since some values are not above zero"
     values = (np.log(a) - np.log(b) if unit == "ratio" else a - b).dropna().tolist()

@@ -4,11 +4,11 @@ import torch
 
 from flatsharp import register
 from flatsharp.measures import predict_logits
-from flatsharp.measures.results import Result, Run
+from flatsharp.measures.results import Run
 
 
 @register.measure("decision_map", version=1, takes="run", unit=None, needs="classes")
-def decision_map(run: Run) -> Result:
+def decision_map(run: Run) -> dict[str, object]:
     """The probability of class 1 on a grid around the unit circle: a row for each y, along x."""
     if run.batches[0][0].shape[1:] != (2,) or run.logits.shape[1] != 2:
         raise ValueError("it needs two classes in a plane")

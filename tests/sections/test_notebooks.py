@@ -32,7 +32,7 @@ def test_plain_papermill_trains_and_reads_values_as_they_are_typed(tmp_path):
     (folder,) = tmp_path.glob("paper/smoke-seeds-10-radii-*")
     runs = read_csv(folder / "runs.csv")
     assert (list(runs.seed), list(runs.rho)) == ([10, 10], [0, 0.05])
-    assert "2/2 runs" in done.stderr
+    assert "2.0/2 runs" in done.stderr
 
 
 def test_plain_papermill_takes_a_profile_as_a_mapping(tmp_path):

@@ -80,7 +80,7 @@ def test_every_notebook_ran_drew_and_ended_in_words(smoke):
 
 def test_progress_counts_what_was_announced(smoke):
     announced = smoke.output.split("smoke: ")[1].split()[0]
-    assert f"{announced}/{announced} runs" in smoke.output
+    assert f"{announced}.0/{announced} runs" in smoke.output
 
 
 def test_runs_csv(smoke):
