@@ -75,6 +75,9 @@ def line(name: str, own: pd.DataFrame, x: str, y: str) -> dict[str, object]:
 
 groups = {"fitted": runs[fitted], "unfitted": runs[~fitted], "either": runs}
 rows = [line(name, own, "loss", m) for name, own in groups.items() for m in SHARPNESS]
+# The regularised runs have the higher losses, so we also ask whether the line holds without them.
+baselines = runs[fitted & (runs.condition == "baseline") & (runs.label_noise == 0)]
+rows.append(line("fitted baselines", baselines, "loss", "relative_flatness"))
 # The paper gives no loss for these. Its Fisher-Rao norm depends on the probabilities alone.
 theirs = pd.concat(
     [
@@ -170,8 +173,8 @@ def before_and_after(axes: Axes) -> None:
         axes.plot(end, place, ms=5, **look(name))
         write(axes, f"{start:.3g}", (start, place), *((0, 5) if end > start else (4, 0)))
         write(axes, f"{end:.2f}", (end, place), 0, -5)
-    axes.plot([], [], "|", color="0.3", ms=7, mew=1.5, label="As trained")
-    axes.plot([], [], "o", color="0.3", label="At equal loss")
+    axes.plot([], [], "|", color="0.3", ms=7, mew=1.5, label="Equal epochs")
+    axes.plot([], [], "o", color="0.3", label="Equal loss")
     axes.set_yticks(range(len(before)), [label(n).replace(" + ", "\n+ ") for n in before.index])
     axes.set(title="b. What is left at equal loss?", xlabel="Sharpness, over the baseline's")
     axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.2)
@@ -187,15 +190,16 @@ def against_accuracy(axes: Axes) -> None:
     names |= {"weight_decay_sam": "Decay\n+ SAM", "augment_sam": "Augment\n+ SAM"}
     for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
         name, point, colour = x.condition, (x.effect, 100 * y.effect), look(x.condition)["color"]
-        axes.plot([x.low_alone, x.high_alone], [point[1]] * 2, color=colour, lw=0.7)
-        axes.plot([point[0]] * 2, [100 * y.low_alone, 100 * y.high_alone], color=colour, lw=0.7)
+        if x.seeds > 2:
+            axes.hlines(point[1], x.low_alone, x.high_alone, colour, lw=0.7)
+            axes.vlines(point[0], 100 * y.low_alone, 100 * y.high_alone, colour, lw=0.7)
         axes.plot(*point, **look(name))
         if name.startswith("label_noise="):
             write(axes, f"{float(name.partition('=')[2]):.0%} random\nlabels", point, 5, 0)
         elif not name.startswith("rho="):
             write(axes, names.get(name, label(name)), point, *places.get(name, (6, 0)))
     axes.axhline(0, color="0.6", lw=0.6, zorder=0)
-    axes.set(title="c. Does that decide accuracy?", xmargin=0.18, ymargin=0.16)
+    axes.set(title="c. Does that decide accuracy?", xmargin=0.18, ymargin=0.2)
     axes.set(xlabel="Sharpness, over the control's", ylabel="Change in test accuracy, points")
     if sharper.effect.notna().any():
         in_multiples(axes, 2)
@@ -210,7 +214,7 @@ caption = (
     f"a: The {len(runs)} runs of {label(study.profile.main[1])} on {label(study.profile.main[0])}. "
     "b: Each regulariser against the baseline, in the main table and among the minima of equal "
     "loss, which have a set-up of their own. c: Each change against its control, among those "
-    "minima, with 95% intervals. SAM is shown at each of its radii."
+    "minima, with 95% intervals from three seeds up. SAM is shown at each of its radii."
 )
 paper.figure("confidence", figure, caption)
 

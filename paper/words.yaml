@@ -36,6 +36,7 @@ labels:
   id: ID
   dataset: Data set
   test_accuracy: Test accuracy
+  disagreement: Disagreement
   hessian_trace_exact: Exact Hessian trace
   pooled_low: Pooled, low
   pooled_high: Pooled, high
