@@ -20,7 +20,7 @@ ROUND = 10  # draws between two looks at the trace's standard error
 RESTARTS = 50  # of ARPACK
 CHANCE = 1e-3  # of overlooking a repeated eigenvalue
 
-Times = Callable[[Tensor], Tensor]  # a product in float64, which the caller may overwrite
+Times = Callable[[Tensor], Tensor]  # a product in float64, which is the caller's until the next one
 
 
 class Lanczos:
@@ -39,23 +39,24 @@ class Lanczos:
         self.betas, self.exhausted = [0.0], False
 
     def advance(self, product: Tensor) -> None:
-        """Take one step, in the memory of `product`."""
-        beta, self._size = self.betas[-1], max(self._size, float(product.norm()))
+        """Take one step, in the memory of the previous vector."""
+        beta, overlap = self.betas[-1], float(self._previous @ product)
+        rest = torch.sub(product, self._previous, alpha=beta, out=self._previous)
+        self.alphas.append(float(rest @ self.vector))
+        self.betas.append(float(rest.sub_(self.vector, alpha=self.alphas[-1]).norm()))
+        self._size = max(self._size, math.hypot(overlap, self.alphas[-1], self.betas[-1]))
         # For a symmetric operator, previousᵀ·A·vector = vectorᵀ·A·previous = beta.
-        if min(abs(float(self._previous @ product) - beta), beta) > ASYMMETRY * self._size:
+        if min(abs(overlap - beta), beta) > ASYMMETRY * self._size:
             raise NotApplicableError(
                 "the Hessian's products are not symmetric: the model draws random numbers of its "
                 "own, or one of its operations has a wrong second derivative"
             )
-        product.sub_(self._previous, alpha=beta)
-        self.alphas.append(float(product @ self.vector))
-        self.betas.append(float(product.sub_(self.vector, alpha=self.alphas[-1]).norm()))
         self.nodes, vectors = eigh_tridiagonal(self.alphas, self.betas[1:-1])
         self.weights = vectors[0] ** 2
         self.residual = self.betas[-1] * abs(vectors[-1, -1])  # of the top Ritz pair
         self.floor = self._rounding * abs(self.nodes).max()
         self.exhausted = self.betas[-1] <= self.floor
-        self._previous, self.vector = self.vector, product.div_(self.betas[-1] or 1)
+        self._previous, self.vector = self.vector, rest.div_(self.betas[-1] or 1)
 
     def settled(self, tolerance: float) -> bool:
         """Whether the top node is within `tolerance` of an eigenvalue, or down to rounding."""
@@ -99,7 +100,7 @@ def top_eigenpairs(
     like = draw()
     size = len(like)
     if size <= max(2 * count + 1, 20):  # ARPACK would take as many products
-        dense = torch.stack([times(unit) for unit in torch.eye(size).to(like)])
+        dense = torch.stack([times(unit).clone() for unit in torch.eye(size).to(like)])
         values, vectors = np.linalg.eigh(dense.cpu().numpy())
         return values[::-1][:count], vectors[:, ::-1][:, :count]
     values, vectors = _arpack(times, like, count, tolerance)

@@ -12,7 +12,7 @@ from flatsharp.measures._objective.derivatives import gradients
 from flatsharp.measures._objective.losses import LossFunction, class_labels, log_odds_against
 from flatsharp.measures._objective.objective import Objective, objective_of
 from flatsharp.measures._objective.randomness import content_digests, stream
-from flatsharp.measures.complexity import class_scores, continuous_inputs, require_input_gradient
+from flatsharp.measures.complexity import class_scores, continuous_inputs
 from flatsharp.measures.results import Result, Run
 from flatsharp.register import Count, Positive
 
@@ -85,7 +85,6 @@ def _survivors(
         with torch.enable_grad():
             logits = class_scores(objective, attack.requires_grad_())
             total = ascend(logits, labels).sum()
-        require_input_gradient(logits)
         slope = gradients([total], [attack])[0].sign()
         attack = (attack + 2.5 * epsilon / steps * slope).clamp(lower, upper)
         if not (held := logits.argmax(1) == labels).any():

@@ -28,7 +28,6 @@ def input_jacobian_norm(objective: Objective) -> Measurement:
         with torch.enable_grad():
             logits = class_scores(objective, inputs, index)
             totals = logits.softmax(1).sum(0).unbind()
-        require_input_gradient(logits)
         if index == 0:
             objective.audit.require_input_derivatives()
         squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
@@ -110,12 +109,8 @@ def class_scores(objective: Objective, features: Tensor, draw: int = 0) -> Tenso
             f"it needs logits of shape (examples, 2 or more classes), not {tuple(logits.shape)}"
         )
     require_finite(logits)
-    return logits
-
-
-def require_input_gradient(logits: Tensor) -> None:
-    """Refuse a model that hides its dependence on the input, which would pass for flatness."""
-    if not logits.requires_grad:
+    if features.requires_grad and not logits.requires_grad:  # it would pass for flatness
         raise NotApplicableError(
             "no gradient reaches the input: remove no_grad() or detach() from the model's forward"
         )
+    return logits

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator
-from torch import Tensor, nn
+from torch import nn
 
 from flatsharp.errors import positive_number, whole_number
 from flatsharp.measures._objective.borrowing import Globs
@@ -137,7 +137,7 @@ class Curvature:
         """The mean of v ⊙ Hv over random signs v (Bekas et al., 2007): the draws of `traces`."""
         with self._working("diagonal") as objective:
             generator, draws = stream(self._seed, "hessian_trace"), whole_number("draws", draws)
-            total = reduce(Tensor.add_, Hessian(objective).forms(generator, draws))
+            total: Any = sum(Hessian(objective).forms(generator, draws))
         return total.cpu().numpy() / draws
 
     def traces(self, draws: int = 100) -> "pd.DataFrame":

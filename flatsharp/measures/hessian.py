@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -24,41 +24,40 @@ HELD_BYTES = 2**30  # the most that the graphs of all batches may take, to be ke
 class Hessian:
     """∇²L as an operator on flat vectors.
 
-    It keeps the graphs of all the batches if they fit in `HELD_BYTES`, and otherwise the last one.
+    It keeps the graphs of all the batches if each fits its share of `HELD_BYTES`, else the last.
     """
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._held: dict[int, list[Tensor]] = {}
-        self._room: list[list[list[Tensor]]] = []  # for each vector, a direction and a total
-        self._sizes: list[int] = []
-        self._bytes = 0.0 if objective.theta.is_cpu else math.inf  # a card has less to spare
+        self._directions: list[list[Tensor]] = []  # in the weights' layout
+        self._results: list[Tensor] = []
+        self._keeps = objective.theta.is_cpu  # a card has less to spare
 
     def times(self, vector: Tensor) -> Tensor:
-        """H·v, in float64."""
+        """H·v, in float64, in memory that the next product uses again."""
         return self.times_each([vector])[0]
 
     def times_each(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """H·v for several vectors, which share each batch's forward and backward pass."""
         objective, weights = self._objective, self._objective.weights
-        if len(self._room) < len(vectors):  # fresh memory is slow to touch
-            self._room = [[[*map(torch.empty_like, weights)] for _ in range(2)] for _ in vectors]
-        room = self._room[: len(vectors)]
-        for vector, (direction, total) in zip(vectors, room, strict=True):
+        if len(self._directions) != len(vectors):  # fresh memory is slow to touch
+            self._directions = [[*map(torch.empty_like, weights)] for _ in vectors]
+            self._results = [torch.empty_like(vector, dtype=torch.float64) for vector in vectors]
+        for vector, direction in zip(vectors, self._directions, strict=True):
             torch._foreach_copy_(direction, objective.unflatten(vector))
-            torch._foreach_zero_(total)
+        totals: list[Any] = [None] * len(vectors)
         for index in objective.indices():
-            for direction, total in room:
+            for i, direction in enumerate(self._directions):
                 product = gradients(self._gradient(index), weights, direction, keep=True)
-                torch._foreach_add_(total, product)
-        results = [torch.empty_like(vector, dtype=torch.float64) for vector in vectors]
-        for result, (_, total) in zip(results, room, strict=True):
+                totals[i] = torch._foreach_add(totals[i], product) if index else product
+        for result, total in zip(self._results, totals, strict=True):
             torch._foreach_copy_(objective.unflatten(result), total)
             if not math.isfinite(result.sum()):
                 raise NonFiniteError(
                     "the second derivatives are not finite: look for a root, norm or power of 0"
                 )
-        return [result.div_(objective.count) for result in results]
+        return [result.div_(objective.count) for result in self._results]
 
     def forms(self, generator: torch.Generator, draws: int) -> Iterator[Tensor]:
         """For each draw of random signs v, the terms of vᵀ·H·v."""
@@ -73,12 +72,11 @@ class Hessian:
     def _gradient(self, index: int) -> list[Tensor]:
         objective = self._objective
         if index not in self._held:
-            if self._bytes > HELD_BYTES:
+            if not self._keeps:
                 self._held.clear()
             self._held[index] = gradient_graph(objective.losses(index).sum(), objective.weights)
-            if self._bytes <= HELD_BYTES:  # as projected, if the batches to come are alike
-                self._sizes.append(_saved_bytes(self._held[index], objective.weights))
-                self._bytes = sum(self._sizes) / len(self._sizes) * len(objective.batches)
+            share = HELD_BYTES / len(objective.batches)
+            self._keeps = self._keeps and _saved_bytes(self._held[index], objective.weights) < share
         return self._held[index]
 
 

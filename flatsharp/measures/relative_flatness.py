@@ -45,8 +45,9 @@ class RelativeFlatness(OnePass):
         if not direct and not objective.separate:
             raise NotApplicableError("the model may mix examples after its output layer")
         self.layers, self._centred = [self.layer], centred
-        self._spread, self._products, self._linear = _Spread(), _OuterProducts(), _OuterProducts()
-        self._origin: Tensor | None = None
+        self._products, self._linear = _OuterProducts(), _OuterProducts()
+        # Sums are taken about the first example's features, so that no digits cancel.
+        self._count, self._origin, self._squares = 0, self._sum, self._sum
 
     def add(self, calls: list[LayerCall], outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
         if len(calls) != 1:
@@ -74,21 +75,22 @@ class RelativeFlatness(OnePass):
             features, curvature = features[counted], curvature[counted]
         if not len(features):
             return
-        self._spread.add(features)
-        if self._centred:  # about the first batch's mean for now; `result` moves to the true one
-            self._origin = features.mean(0) if self._origin is None else self._origin
-            features = features - self._origin
-            self._linear.add(nn.functional.pad(features, (0, 1), value=1), curvature)
-        self._products.add(features.square(), curvature)
+        self._origin = self._origin if self._count else features[0].clone()
+        moved = features - self._origin
+        self._count += len(moved)
+        self._sum, self._squares = self._sum + moved.sum(0), self._squares + moved.square().sum(0)
+        if self._centred:  # about the origin for now; `result` moves to the mean
+            self._linear.add(nn.functional.pad(moved, (0, 1), value=1), curvature)
+        self._products.add((moved if self._centred else features).square(), curvature)
 
     def result(self) -> Measurement:
-        variance = self._spread.variance()
-        rounding = 4 * torch.finfo(self.layer.weight.dtype).eps * self._spread.mean
+        shift = self._sum / self._count
+        variance = self._squares / self._count - shift.square()
+        rounding = 4 * torch.finfo(self.layer.weight.dtype).eps * (self._origin + shift)
         varies = variance > rounding.square()
         inverse, variance = torch.where(varies, 1 / variance, 0), torch.where(varies, variance, 0)
         total = self._products.between(inverse, variance)
-        if self._origin is not None:  # (φ − δ)² = φ² − 2δφ + δ²
-            shift = self._spread.mean - self._origin
+        if self._centred:  # (φ − δ)² = φ² − 2δφ + δ²
             terms = torch.cat([-2 * shift * inverse, (shift.square() @ inverse)[None]])
             total += self._linear.between(terms, variance)
         return Measurement(total / self._objective.count)
@@ -121,25 +123,6 @@ def _curvature_by_autograd(loss: Tensor, result: Tensor, weight: Tensor) -> Tens
         (second,) = gradients([slopes[:, unit].sum()], [result], keep=True)
         curvature += (second.reshape(slopes.shape).double() @ weight) * row
     return curvature
-
-
-class _Spread:
-    """The mean and population variance of each column, merged batch by batch (Chan et al.)."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean = self._squares = torch.zeros((), dtype=torch.float64)
-
-    def add(self, rows: Tensor) -> None:
-        mean, share = rows.mean(0), len(rows) / (self.count + len(rows))
-        shift = mean - self.mean
-        within = (rows - mean).square().sum(0)
-        self._squares = self._squares + within + shift.square() * (self.count * share)
-        self.mean = self.mean + shift * share
-        self.count += len(rows)
-
-    def variance(self) -> Tensor:
-        return self._squares / self.count
 
 
 class _OuterProducts:

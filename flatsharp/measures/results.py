@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
@@ -108,35 +107,17 @@ class Report(Mapping[str, Measurement]):
         )
         return frame.astype({"value": float, "stderr": float, "converged": "boolean"})
 
-    def _cells(self) -> list[tuple[str, str, str, str]]:
-        verdicts = {None: "", True: "converged", False: "NOT CONVERGED"}
-        return [("measure", "value", "stderr", "")] + [
-            (
-                name,
-                f"{found.value:.5g}",
-                "" if found.stderr is None else f"{float(f'{found.stderr:.2g}'):g}",
-                self.notes.get(name, verdicts[found.converged]),
-            )
-            for name, found in self.items()
-        ]
-
-    def _reasons(self) -> list[str]:
-        return [f"{name} does not apply: {why}" for name, why in self.skipped.items()]
-
     def __repr__(self) -> str:
-        rows = self._cells()
+        verdicts = {None: "", True: "converged", False: "NOT CONVERGED"}
+        rows = [("measure", "value", "stderr", "")]
+        for name, found in self.items():
+            error = "" if found.stderr is None else f"{float(f'{found.stderr:.2g}'):g}"
+            note = self.notes.get(name, verdicts[found.converged])
+            rows.append((name, f"{found.value:.5g}", error, note))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             f"{name:<{widths[0]}}  {value:>{widths[1]}}  {error:>{widths[2]}}  {note}".rstrip()
             for name, value, error, note in rows
         ]
-        return "\n".join(lines + self._reasons())
-
-    def _repr_html_(self) -> str:
-        def row(cells: Sequence[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        header, *rows = self._cells()
-        body = "".join(row(cells, "td") for cells in rows)
-        reasons = "".join(f"<p>{escape(reason)}</p>" for reason in self._reasons())
-        return f"<table><thead>{row(header, 'th')}</thead><tbody>{body}</tbody></table>{reasons}"
+        reasons = [f"{name} does not apply: {why}" for name, why in self.skipped.items()]
+        return "\n".join(lines + reasons)

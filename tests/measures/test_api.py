@@ -62,9 +62,7 @@ def test_a_report_shows_small_values_failures_and_reasons():
     report = Report(
         {"a": Measurement(1.4e-8, 2e-9), "b": Measurement(3.0, converged=False)}, {"c": "x < y"}
     )
-    for text in (repr(report), report._repr_html_()):
-        assert all(part in text for part in ("1.4e-08", "2e-09", "NOT CONVERGED", "c does not"))
-    assert "x &lt; y" in report._repr_html_()
+    assert all(part in repr(report) for part in ("1.4e-08", "2e-09", "NOT CONVERGED", "c does not"))
     frame = report.to_frame()
     assert frame["value"].to_dict() == {"a": 1.4e-8, "b": 3}
     assert math.isnan(frame.loc["b", "stderr"])

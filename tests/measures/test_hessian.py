@@ -182,7 +182,7 @@ def test_graphs_are_kept_between_products_if_all_fit(monkeypatch, cnn, images, b
         objective.losses(0)  # the first run has checks of its own
         products, calls, vector = Hessian(objective), [], torch.randn_like(objective.theta)
         with cnn.register_forward_hook(lambda *_: calls.append(len(products._held))):
-            assert torch.equal(products.times(vector), products.times(vector))
+            assert torch.equal(products.times(vector).clone(), products.times(vector))
     assert len(calls) == passes
     assert passes == 3 or max(calls) == 0
 

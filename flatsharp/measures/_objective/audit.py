@@ -23,7 +23,7 @@ from flatsharp.measures._objective.derivatives import (
     matches_differences,
     recording,
 )
-from flatsharp.measures._objective.precision import off_mps, operation_name
+from flatsharp.measures._objective.precision import off_mps, operation_name, set_until
 from flatsharp.measures._objective.randomness import normal_like, stream
 from flatsharp.measures._objective.running import Runner
 from flatsharp.measures._objective.second_order import VOUCHED, unfused
@@ -112,10 +112,8 @@ class Audit:
         """Those idle weights that eval mode uses after a call of the model's own `train`."""
         model, woken = self._runner.model, []
         names = [name for name, weight in model.named_parameters() if id(weight) in idle]
-        with (
-            borrowed(model, self._by_batch),
-            suppress(Exception),
-        ):  # on copies, and it may never be meant to run
+        # On copies, and it may never be meant to run.
+        with borrowed(model, self._by_batch), suppress(Exception):
             model.train()
             for module in model.modules():
                 module.training = False
@@ -209,11 +207,7 @@ class Audit:
     def _in_float64(self) -> Iterator[None]:
         runner, model = self._runner, self._runner.model
         with ExitStack() as stack:
-
-            def change(owner: Any, name: str, value: Any) -> None:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
-
+            change = partial(set_until, stack)
             state = State(model)
             stack.callback(lambda: state.restore(state.changed()))
             change(runner, "dtype", torch.float64)

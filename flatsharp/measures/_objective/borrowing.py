@@ -87,10 +87,6 @@ def borrowed(model: nn.Module, by_batch: bool) -> Iterator[list[tuple[Tensor, Te
                 module.training, module.track_running_stats = True, False
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = module.scale_grad_by_freq = False
-            if isinstance(module, nn.RNNBase):  # these keep a second list of their weights
-                module._flat_weights = [
-                    getattr(module, name, None) for name in module._flat_weights_names
-                ]
         yield pairs
 
 

@@ -1,7 +1,6 @@
 """The ways in which models take their inputs and hand back their outputs."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,20 +8,22 @@ from torch import Tensor, nn
 
 from flatsharp.measures._objective.nested import floats_in
 
-_WRONG_SHAPE = re.compile(r"shape|size of tensor|input size|channels|Expected \dD")
-
 
 def call(model: nn.Module, inputs: Any) -> Any:
     """Run the model, unpacking a dict or tuple of inputs if `forward` takes them so."""
-    try:
-        return _forward(model, inputs)
-    except RuntimeError as error:
-        if not _WRONG_SHAPE.search(str(error)):
-            raise
-        given = f"inputs of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else "inputs"
-        raise ValueError(
-            f"the model cannot take these {given}: give batches as in training ({error})"
-        ) from error
+    if isinstance(inputs, Mapping):
+        if _accepts(model, **inputs):
+            return model(**inputs)
+        if len(inputs) == 1:
+            (inputs,) = inputs.values()
+        elif len((signature := inspect.signature(model.forward)).parameters) != 1:
+            raise TypeError(
+                f"the batch has the keys {list(inputs)}, which do not fit forward{signature}: "
+                "drop or rename the others"
+            )
+    elif type(inputs) in (list, tuple) and _accepts(model, *inputs):
+        return model(*inputs)
+    return model(inputs)
 
 
 def call_with_labels(model: nn.Module, batch: tuple[Any, Tensor, str | None]) -> Any:
@@ -80,32 +81,12 @@ def require_no_own_labels(model: nn.Module, inputs: Any, targets: Tensor) -> Non
             )
 
 
-def _forward(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Mapping):
-        if _accepts(model, **inputs):
-            return model(**inputs)
-        if len(inputs) == 1:
-            (inputs,) = inputs.values()
-        elif not _takes_one_argument(model):
-            raise TypeError(
-                f"the batch has the keys {list(inputs)}, which do not fit "
-                f"forward{inspect.signature(model.forward)}: drop or rename the others"
-            )
-    elif type(inputs) in (list, tuple) and _accepts(model, *inputs):
-        return model(*inputs)
-    return model(inputs)
-
-
 def _accepts(model: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError:
         return False
     return True
-
-
-def _takes_one_argument(model: nn.Module) -> bool:
-    return len(inspect.signature(model.forward).parameters) == 1
 
 
 def main_output(output: Any, *, whole: bool = False) -> Any:

@@ -12,12 +12,7 @@ from tqdm import tqdm
 
 from flatsharp.errors import one_of, whole_number
 from flatsharp.measures._objective.audit import Audit
-from flatsharp.measures._objective.batches import (
-    chunks,
-    is_one_batch,
-    joined,
-    read_batches,
-)
+from flatsharp.measures._objective.batches import chunks, is_one_batch, joined, read_batches
 from flatsharp.measures._objective.borrowing import Globs, borrowed, chosen_parameters, unwrapped
 from flatsharp.measures._objective.calling import require_no_own_labels
 from flatsharp.measures._objective.checks import NotApplicableError, require_finite

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_map
 
 _CASTS = {"float": 4, "half": 2, "bfloat16": 2}  # to so many bytes
 _FORCING = (  # libraries read these once, and some then ignore torch's flags
@@ -39,12 +38,12 @@ def exact_arithmetic(devices: Collection[torch.device], *, recurrent: bool) -> I
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
         if recurrent:  # cuDNN cannot differentiate a recurrent layer in eval mode
-            _set(stack, torch.backends.cudnn, "enabled", False)
+            set_until(stack, torch.backends.cudnn, "enabled", False)
         # Checkpointed parts run as if they were not. One kind hides weights from autograd, and
         # both would compute again outside of what is set up for a pass.
         plainly = SimpleNamespace(apply=lambda function, _, *args: function(*args))
-        _set(stack, checkpoint, "CheckpointFunction", plainly)
-        _set(stack, checkpoint, "_checkpoint_hook", nullcontext)
+        set_until(stack, checkpoint, "CheckpointFunction", plainly)
+        set_until(stack, checkpoint, "_checkpoint_hook", nullcontext)
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled; the import is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -72,10 +71,12 @@ class Widened(TorchFunctionMode):
             self.acted = True
             return args[0].to(self.dtype)
         if getattr(func, "__name__", "") != "__get__":  # a copy's `requires_grad` may differ
-            args, kwargs = tree_map(self._wide, (args, kwargs))
+            args, kwargs = self._wide(args), {k: self._wide(v) for k, v in (kwargs or {}).items()}
         return self._wide(func(*args, **(kwargs or {})))
 
     def _wide(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._wide, value))
         kind = value.dtype if isinstance(value, Tensor) else value
         if not isinstance(kind, torch.dtype) or not kind.is_floating_point:
             return value
@@ -102,13 +103,13 @@ def _forbid_short_mantissas(stack: ExitStack) -> None:
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     if hasattr(backends, "fp32_precision"):  # from torch 2.9
         for parent in (backends, cudnn):  # so that each flag below shows its own value
-            _set(stack, parent, "fp32_precision", "none")
+            set_until(stack, parent, "fp32_precision", "none")
         for flag in (backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn, cudnn):
-            _set(stack, flag, "fp32_precision", "ieee")
+            set_until(stack, flag, "fp32_precision", "ieee")
         if cudnn.conv.fp32_precision != "ieee":  # its default, once set, cannot be put back
-            _set(stack, cudnn.conv, "fp32_precision", "ieee")
+            set_until(stack, cudnn.conv, "fp32_precision", "ieee")
     else:
-        _set(stack, cudnn, "allow_tf32", False)
+        set_until(stack, cudnn, "allow_tf32", False)
     stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
 
@@ -117,7 +118,7 @@ def _forbid_short_mantissas(stack: ExitStack) -> None:
         return (before,)
 
     # A model's own `cudnn.flags()` would turn TF32 on again, or fail beside the newer flags.
-    _set(stack, cudnn.m, "set_flags", switch)
+    set_until(stack, cudnn.m, "set_flags", switch)
 
 
 def _refuse_forced_mantissas(devices: Collection[torch.device]) -> None:
@@ -141,6 +142,7 @@ def _refuse_forced_mantissas(devices: Collection[torch.device]) -> None:
                 )
 
 
-def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+def set_until(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute, until the stack closes."""
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -12,7 +12,7 @@ from flatsharp.measures._objective.batches import Batch
 from flatsharp.measures._objective.calling import call, call_with_labels, main_output, own_loss
 from flatsharp.measures._objective.checks import is_close
 from flatsharp.measures._objective.derivatives import leaves
-from flatsharp.measures._objective.nested import flat, floats_in, map_tensors, table
+from flatsharp.measures._objective.nested import flat, floats_in, map_tensors, table, tensors_in
 from flatsharp.measures._objective.precision import Widened
 from flatsharp.measures._objective.randomness import rewound, seed_globals
 from flatsharp.measures._objective.state import Slot, State, own_generators
@@ -114,7 +114,12 @@ class Runner:
                 self._state.restore(self._state.changed())
                 errors.append(error)
         else:
-            raise errors[-2]
+            if type(failure := errors[-2]) is not RuntimeError:
+                raise failure
+            shapes = ", ".join(str(tuple(part.shape)) for part in tensors_in(first.inputs))
+            raise ValueError(
+                f"the model fails on inputs of shape {shapes}: batch as in training ({failure})"
+            ) from failure
         del errors  # their tracebacks hold this frame
         self.differentiates = "grad" in watch.names
         self.widens = watch.acted

@@ -73,7 +73,7 @@ class Outfit:
 
 
 def _own(module: nn.Module) -> dict[str, Any]:
-    tables = {key: copy.copy(v) if isinstance(v, dict) else v for key, v in vars(module).items()}
+    tables = {key: v.copy() if isinstance(v, dict) else v for key, v in vars(module).items()}
     return tables | attributes(module)
 
 
