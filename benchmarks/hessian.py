@@ -1,4 +1,4 @@
-"""Time the Hessian's measures beside PyHessian and curvlinops.
+"""Time the Hessian's measures beside PyHessian.
 
 PyHessian is given its fastest form, one batch whose graph it keeps, except in the row of a single
 product. That row shows the cost on data too large for any side to keep its graphs.
@@ -7,37 +7,45 @@ product. That row shows the cost on data too large for any side to keep its grap
 import copy
 import math
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import pyhessian
 import torch
-from curvlinops import HessianLinearOperator
-from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn
 
 from benchmarks.networks import BATCH, NARROW, NETWORKS, Batches, take
 from benchmarks.timing import Row, at_least, timed
 from flatsharp import Measurement, hessian
+from flatsharp.measures import MEASURES
 
 TOP, TRACE = "hessian_top_eigenvalue", "hessian_trace"
 STEPS = 50  # of the density's one draw: our default, and half of PyHessian's
 
+POWERS = 60  # the most products that PyHessian gets for the top eigenvalue
 
-def rows() -> Iterator[Row]:
-    pair = torch.ones(1, 1), torch.tensor([0])
-    curvlinops(nn.Linear(1, 2), [pair]).matvec(np.ones(4, np.float32))  # lazy imports
+
+def spectrum() -> Iterator[Row]:
+    theirs(nn.Linear(1, 2), data=(torch.ones(1, 1), torch.tensor([0]))).eigenvalues(1)
+    take(NARROW.build(), NARROW.batches(1, 2), TOP, max_iterations=1)  # both load parts lazily
     for network in NETWORKS:
         model, data = network.fitted()
-        five, answers = eigenpairs(model, data)
-        yield top_eigenvalue(model, data, answers[0]).on(network.name)
-        yield five.on(network.name)
-        yield density(model, data).on(network.name)
+        for row in (*top_eigenvalue(model, data), density(model, data)):
+            yield row.on(network.name)
+
+
+def others() -> Iterator[Row]:
+    for network in NETWORKS:
+        model, data = network.fitted()
+        yield eigenpairs(model, data).on(network.name)
         yield product(model, network.batches(1)).on(network.name)
         if network is NARROW:
             yield trace(model, data).on(network.name)
@@ -49,57 +57,73 @@ def theirs(model: nn.Module, **data: Any) -> Any:
     return pyhessian.hessian(copy.deepcopy(model), nn.CrossEntropyLoss(), cuda=False, **data)
 
 
-def curvlinops(model: nn.Module, data: Batches) -> LinearOperator:
-    weights, loss = list(model.parameters()), nn.CrossEntropyLoss()
-    operator = HessianLinearOperator(model, loss, weights, data, check_deterministic=False)
-    return operator.to_scipy(np.dtype("float32"))
+class Power(NamedTuple):
+    """PyHessian's power iteration after one product."""
+
+    seconds: float
+    value: float
+    residual: float  # ‖Hv − λv‖/λ
 
 
-def top_eigenvalue(model: nn.Module, data: Batches, answer: float) -> Row:
-    """PyHessian's stopping rule, a change under 0.1%, is made to wait for the right answer."""
-    found, estimates = [], [math.nan]
+def power_iteration(model: nn.Module, data: Batches, residual: float) -> list[Power]:
+    """PyHessian's steps, until they reach that residual. Watching them is not timed."""
+    steps, start = [], time.process_time()
 
-    def right(value: float, other: float = answer) -> bool:
-        return math.isclose(value, other, rel_tol=1e-3)
-
-    def watched(gradients: Any, weights: Any, vector: list[Tensor]) -> Any:
-        result = pyhessian.hessian_vector_product(gradients, weights, vector)
-        estimates.append(float(pyhessian.group_product(result, vector)))
-        if right(estimates[-1]) and right(*estimates[-2:]):
+    def watched(gradients: Any, weights: Any, parts: list[Tensor]) -> Any:
+        nonlocal start
+        result = pyhessian.hessian_vector_product(gradients, weights, parts)
+        paused = time.process_time()
+        v, hv = (torch.cat([p.reshape(-1) for p in each]).double() for each in (parts, result))
+        value = float(v @ hv / (v @ v))
+        error = float(hv.sub_(v, alpha=value).norm() / v.norm()) / abs(value)
+        steps.append(Power(paused - start, value, error))
+        if error <= residual:
             raise StopIteration
+        del v, hv
+        start += time.process_time() - paused
         return result
 
-    def by_power() -> None:
-        module = sys.modules["pyhessian.hessian"]
-        with patch.object(module, "hessian_vector_product", watched), suppress(StopIteration):
-            theirs(model, data=data[0]).eigenvalues(maxIter=60, tol=0)
-
-    def by_arpack() -> None:  # SciPy's default, 20 vectors, takes at least 21 products
-        operator = curvlinops(model, data)
-        start = np.random.default_rng(0).standard_normal(operator.shape[0], dtype=np.float32)
-        found.append(eigsh(operator, 1, which="LA", tol=1e-3, ncv=8, v0=start)[0][0])
-
-    power, ours, arpack = timed(
-        by_power, lambda: found.append(take(model, data, TOP).value), by_arpack
-    )
-    baseline = "the faster of PyHessian and curvlinops with `eigsh`"
-    agree = all(map(right, found))
-    row = at_least(f"`{TOP}` to 0.1%", baseline, 1.5, ours, min(power, arpack), agree)
-    unfinished = "" if right(estimates[-1]) else " and not there yet"
-    by_products = f"{power:.3g} s for {len(estimates) - 1} products{unfinished}"
-    return row.noting(f"PyHessian {by_products}, curvlinops {arpack:.3g} s")
+    module = sys.modules["pyhessian.hessian"]
+    with patch.object(module, "hessian_vector_product", watched), suppress(StopIteration):
+        theirs(model, data=data[0]).eigenvalues(maxIter=POWERS, tol=0)
+    return steps
 
 
-def eigenpairs(model: nn.Module, data: Batches) -> tuple[Row, np.ndarray]:
-    """Each side stops by its own default rule."""
+def top_eigenvalue(model: nn.Module, data: Batches) -> Iterator[Row]:
+    """At two meanings of the same accuracy: the same residual, and a value within 0.1%.
+
+    For the second, PyHessian's stopping rule, a change under 0.1%, waits for the right answer.
+    """
+    found, tolerance = [], MEASURES[TOP].defaults["tolerance"]
+    (strict,) = timed(lambda: found.append(take(model, data, TOP)))
+    steps = power_iteration(model, data, tolerance)
+    (loose,) = timed(lambda: found.append(take(model, data, TOP, tolerance=1e-3)))
+    close = partial(math.isclose, rel_tol=1e-3)
+    settled = [
+        count
+        for count, (before, now) in enumerate(pairwise(steps), 2)
+        if close(now.value, before.value) and close(now.value, found[0])
+    ]
+    for aim, ours, count in [
+        (f"a residual of {tolerance:g}", strict, len(steps)),
+        ("0.1%", loose, min(settled, default=len(steps))),
+    ]:
+        last = steps[count - 1]
+        agree = all(close(last.value, value) for value in found)
+        row = at_least(f"`{TOP}` to {aim}", "PyHessian", 1.5, ours, last.seconds, agree)
+        yield row.noting(f"it took {count} products, to a residual of {last.residual:.1g}")
+
+
+def eigenpairs(model: nn.Module, data: Batches) -> Row:
+    """Each side stops by its own rule, at a tolerance of 0.1%."""
     found = []
     seconds = timed(
-        lambda: found.append(hessian(model, data, progress=False).eigenpairs(5)[0]),
+        lambda: found.append(hessian(model, data, progress=False).eigenpairs(5, 1e-3)[0]),
         lambda: found.append(theirs(model, data=data[0]).eigenvalues(top_n=5)[0]),
     )
     error = abs(np.sort(found[1])[::-1] / found[0] - 1).max()
     row = at_least("five eigenpairs", "PyHessian", 1.5, *seconds)
-    return row.noting(f"its values differ by up to {error:.1%}"), found[0]
+    return row.noting(f"its values differ by up to {error:.1%}")
 
 
 def density(model: nn.Module, data: Batches) -> Row:

@@ -19,21 +19,31 @@ from benchmarks import hessian, memory
 from benchmarks.networks import NARROW, NETWORKS, Batches, take
 from benchmarks.timing import Row, at_least, at_most, print_table, timed
 from flatsharp import measure
-from flatsharp.measures.api import ONE_PASS
+
+CLOSED = ["loss", "fisher_rao", "relative_flatness"]
 
 
-def passes() -> Iterator[Row]:
+def by_network(names: list[str], limit: float) -> Iterator[Row]:
     for network in NETWORKS:
         model, data = network.build(), network.batches(4)
-        measure(model, network.batches(1, 2), [*ONE_PASS, "gradient_norm"])  # lazy imports
-        yield against_forward(model, data, ONE_PASS, limit=1.1).on(network.name)
-        yield against_forward(model, data, ["sam_sharpness_linear"], limit=4).on(network.name)
+        measure(model, network.batches(1, 2), names)  # lazy imports
+        yield against_forward(model, data, names, limit).on(network.name)
+
+
+def others() -> Iterator[Row]:
+    yield from by_network(["sam_sharpness_linear"], limit=4)
     (batch,) = NARROW.batches(1, 64)
     yield sam_sharpness(NARROW.build(), [batch]).on(NARROW.name)
     yield relative_flatness(*batch)
+    yield from hessian.others()
 
 
-PARTS = {"passes": passes, "hessian": hessian.rows, "memory": memory.rows}
+PARTS: dict[str, Callable[[], Iterator[Row]]] = {
+    "closed": partial(by_network, CLOSED, limit=1.1),
+    "spectrum": hessian.spectrum,
+    "memory": memory.rows,
+    "others": others,
+}
 
 
 def rows(parts: Iterable[str] = PARTS) -> Iterator[Row]:

@@ -36,7 +36,7 @@ def rows() -> Iterator[Row]:
 
         for network in NETWORKS:
             _, theirs = cost(backward, network, CLASSES, 1, BATCH)
-            for count in (1, 10):
+            for count in (1, 4):
                 _, ours = cost(defaults, network, CLASSES, count, BATCH)
                 work = f"default measures' memory, {CLASSES:,} classes, {count * BATCH:,} images"
                 baseline = "a batch's forward and backward pass"
