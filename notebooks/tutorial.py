@@ -10,8 +10,8 @@
 # # Is a regularised network flatter? Measure your own
 #
 # We train one small network three ways, and ask which is sharpest. It takes under a minute, and
-# uses `flatsharp.SAM`, `measure`, `compare` and `hessian`. Put your own model and data in place of
-# these.
+# uses `flatsharp.SAM`, `measure`, `compare` and `hessian`. Then we watch the sharpness of a network
+# while it trains. Put your own model and data in place of these.
 
 # %%
 from functools import partial
@@ -118,7 +118,7 @@ for (name, h), colour in zip(hessians.items(), ["#000000", "#D55E00"], strict=Tr
 plt.show()
 
 # %% [markdown]
-# `eigenpairs` gives the outliers to 0.1%, with their directions in weight space. For anything else,
+# `eigenpairs` gives the outliers, with their directions in weight space. For anything else,
 # `h.operator` goes into SciPy's solvers.
 
 # %%
@@ -129,6 +129,57 @@ pd.DataFrame({name: h.eigenpairs(5)[0] for name, h in hessians.items()}, index=r
 
 # %%
 pd.concat({name: h.traces() for name, h in hessians.items()}, axis="columns")
+
+# %% [markdown]
+# ## Measure while you train: the edge of stability
+#
+# On a quadratic, gradient descent at a rate η diverges once the top eigenvalue exceeds 2/η. A
+# network under full-batch descent grows sharper until it meets that bound, and then stays near it
+# while its loss goes on falling (Cohen et al., 2021).
+#
+# `measure` goes straight into the loop. For a network with batch norm, add `batch_norm="batch"`:
+# the running statistics lag, and do not give the curvature that the optimiser meets.
+
+# %%
+TOP, RATE, STEPS = "hessian_top_eigenvalue", 3.0, 1500
+batch = data[0].flatten(1) - data[0].flatten(1).mean(0), torch.eye(10)[data[1]]
+
+
+def descend(watch: bool) -> tuple[nn.Module, list[float], dict[int, float]]:
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    losses, tops = [], {}
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(batch[0]), batch[1])
+        loss.backward()
+        if watch and step % 25 == 0:
+            tops[step] = flatsharp.measure(model, batch, TOP, loss="mse")[TOP]
+        optimizer.step()
+        losses.append(loss.item())
+    return model, losses, tops
+
+
+watched, losses, tops = descend(watch=True)
+
+_, (left, right) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
+left.plot(list(tops), list(tops.values()), ".-", color="#000000", label="top eigenvalue")
+left.axhline(2 / RATE, color="#D55E00", linestyle="--", label="2 / learning rate")
+left.set(xlabel="Step", ylabel="Curvature", ylim=(0, None))
+left.legend(loc="lower right")
+right.plot(losses, color="#000000")
+right.set(xlabel="Step", ylabel="Training loss", yscale="log")
+plt.show()
+
+# %% [markdown]
+# At the edge, descent magnifies the least disturbance. Yet without the measuring, the same loop
+# gives the same losses and the same weights, to the bit.
+
+# %%
+unwatched, same_losses, _ = descend(watch=False)
+assert losses == same_losses
+assert all(map(torch.equal, watched.parameters(), unwatched.parameters()))
 
 # %% [markdown]
 # ## What we found
@@ -143,3 +194,8 @@ for name, model in models.items():
     print(f"{name}: held-out accuracy {accuracy:.1%}, calibration error {error:.3f}.")
 for name in names:
     print(f"By {name}, flattest first: {', '.join(table[name].sort_values().index)}.")
+late = pd.Series(tops).loc[STEPS // 2 :]
+print(
+    f"Under full-batch descent the top eigenvalue began at {tops[0]:.2f}. In the second half it "
+    f"lay between {late.min():.2f} and {late.max():.2f}, where 2/η is {2 / RATE:.2f}."
+)
