@@ -26,12 +26,11 @@ def test_the_docstring_examples():
         assert doctest.testmod(importlib.import_module(found.name)).failed == 0
 
 
-def test_the_manual_lists_every_measure_and_its_first_example_runs():
+def test_the_manual_lists_every_measure_with_its_defaults():
     manual = (Path(__file__).parents[2] / "docs" / "measures.md").read_text(encoding="utf-8")
     for name, definition in MEASURES.items():
         row = re.search(rf"^\| `{name}` \|.*", manual, re.MULTILINE)[0]
         assert all(f"`{option}={value}`" in row for option, value in definition.defaults.items())
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
 
 
 def test_the_default_report(mlp, data):

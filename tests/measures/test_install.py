@@ -1,4 +1,4 @@
-"""The install for the measures alone, as docs/hessian.md gives it."""
+"""The install for the measures alone, and the examples, as docs/measures.md gives them."""
 
 import re
 import subprocess
@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 PROJECT = Path(__file__).parents[2]
-PAGE = (PROJECT / "docs" / "hessian.md").read_text()
+PAGE = (PROJECT / "docs" / "measures.md").read_text()
 USE = """
 import importlib.util, sys, torch, flatsharp
 from flatsharp.measures import MEASURES
@@ -72,5 +72,6 @@ def test_the_pages_examples_run(monkeypatch):
     scope = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), scope)
     scope["ax"].figure.clear()
+    assert scope["head"].shape == (51,) and scope["line"][2] < scope["line"][4]
     assert scope["lowest"][0] < 0 < scope["values"][0]
     assert scope["table"].loss.iloc[0] == pytest.approx(scope["table"].loss.iloc[1], rel=1e-4)
