@@ -9,10 +9,11 @@
 # %% [markdown]
 # # Methods
 #
-# Flat minima are widely held to generalise better. The paper that we reproduce claims that
-# regularised networks end in *sharper* minima, and are better for it. This notebook shows each
-# tool that the others use to test that, as plain torch on a tiny network. After each piece, an
-# `assert` checks that the package gives the same.
+# Flat minima are widely held to generalise better. *The paper*, here and in every notebook, is "A
+# Function-Centric Perspective on Flat and Sharp Minima" (Mason-Williams, Mason-Williams and
+# Yannakoudakis, 2026). It claims that regularised networks end in *sharper* minima, and are better
+# for it. This notebook shows each tool that the others use to test that, as plain torch on a tiny
+# network. After each piece, an `assert` checks that the package gives the same.
 #
 # The paper trains in six ways: plainly, with augmentation and with weight decay, each without and
 # with SAM. In every measure here, **larger is sharper**, also in "relative flatness".
@@ -25,13 +26,13 @@
 # | control | the condition that another is compared with; the baseline unless we say otherwise |
 # | profile | the scale of the study: `laptop` has narrow networks on 1,000 to 3,000 real images |
 # | main table | the six conditions for ResNet-18 on the profile's first data set |
-# | gap | training accuracy less test accuracy, in points |
+# | accuracy, gap | a fraction; training less test accuracy, in percentage points |
 # | ECE | expected calibration error: how far confidence is from accuracy on the test set |
-# | corruption accuracy | test accuracy on noisy, blurred and otherwise damaged images |
+# | corruption accuracy | test accuracy on noisy, blurred and otherwise damaged images, in % |
 # | disagreement | the share of test images on which two seeds predict differently |
 # | PGD | an attack that moves each pixel by at most a radius |
 # | boundary crossings | how often the prediction changes on the line between two test images |
-# | C1 to C22 | the claims that are tested; `findings` lists them |
+# | C1 to C22 | the claims that are tested; [findings](20_findings.ipynb) lists them |
 
 # %%
 import copy
@@ -47,7 +48,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import flatsharp
 from flatsharp.measures import logit_scale_for_loss
-from flatsharp.report import SHARPNESS, judge, label, paired, panels
+from flatsharp.report import SHARPNESS, judge, measure_axis, paired, panels
 
 torch.set_num_threads(1)
 pixels, labels = load_digits(n_class=3, return_X_y=True)
@@ -98,7 +99,8 @@ assert torch.allclose(by_hand(x), by_package(x))
 # ## The paper's three measures of sharpness
 #
 # The **Fisher-Rao norm** (Liang et al., 2019), in the paper's form, needs only the logits z and the
-# probabilities p: it is the root mean square of ⟨p, z⟩ − z of the label, times the layers plus one.
+# probabilities p: it is the root mean square of ⟨p, z⟩ − z of the label, times K + 1.
+# K counts the linear and convolutional layers: 2 here, and 21 in ResNet-18.
 
 # %%
 model = network()
@@ -112,8 +114,9 @@ fisher_rao = (2 + 1) * products.square().mean().sqrt()
 assert np.isclose(fisher_rao, report["fisher_rao"].value)
 
 # %% [markdown]
-# **SAM sharpness** is the mean change in loss under random steps of length about 0.005, over that
-# length. It is an estimate, so the two agree within their errors.
+# **SAM sharpness** is the mean absolute change in loss under steps of length about 0.005, over that
+# length. Despite the name, the steps are random and not uphill. It is an estimate, so the two agree
+# within their errors.
 
 # %%
 weights, shaken, changes = parameters_to_vector(model.parameters()), copy.deepcopy(model), []
@@ -162,9 +165,10 @@ assert np.isclose((1 - z.softmax(1).square().sum(1)).mean(), values.uncertainty[
 
 figure, all_axes = panels(3, layout="constrained")
 for axes, name in zip(all_axes, SHARPNESS, strict=True):
-    axes.loglog(values.loss, values[name], "o-", color="black")
-    axes.set(xlabel="Training loss", ylabel=label(name))
-title = figure.suptitle("One network with the same predictions, its logits times 1 to 7")
+    axes.plot(values.loss, values[name], "o-", color="black")
+    measure_axis(axes, "x", "loss", values.loss)
+    measure_axis(axes, "y", name, values[name])
+title = figure.suptitle("One network with the same predictions, its logits times 1 (right) to 7")
 
 # %% [markdown]
 # ## The ladder
@@ -172,6 +176,8 @@ title = figure.suptitle("One network with the same predictions, its logits times
 # So networks must be compared at equal loss. Train until the loss first falls under a *rung*, and
 # then scale the logits down a little, until it equals the rung. The study's rungs are 0.3, 0.1,
 # 0.03 and 0.01, and a *minimum* is the last rung with at least 99% of the training set right.
+# The notebooks from [minima](12_minima.ipynb) on do this. The earlier ones follow the paper, which
+# compares networks after equal epochs, at whatever loss.
 
 
 # %%
@@ -198,17 +204,18 @@ runs.pivot(index="seed", columns="condition", values=["loss", "relative_flatness
 #
 # An *effect* pairs each run with its control of the same seed. For sharpness it is the geometric
 # mean of the ratios, written ×1.5; for accuracy, the mean difference in points. The brackets after
-# it hold Student's 95% interval over the seeds.
+# it hold Student's 95% interval over the seeds, if there are at least three.
 #
 # A *finding* goes by the size of the effect. The smallest that matters is a ratio of 1.25, two
-# points, or 0.2 of a rank correlation. The interval that decides is widened to hold jointly over
-# all of a claim's comparisons.
+# points, or 0.2 of a rank correlation. The intervals that we print are the *plain* ones. The one
+# that decides is widened, by Bonferroni, to hold jointly over all of a claim's comparisons.
 #
 # | finding | when, taking the first that applies |
 # |---|---|
 # | descriptive | there are fewer than five seeds, or there is no test |
 # | absent | the interval lies within the smallest effect that matters |
-# | holds, reversed | it lies wholly on the claimed side of no effect, or wholly on the other |
+# | holds | it lies wholly on the claimed side of no effect |
+# | reversed | it lies wholly on the other side |
 # | undecided | otherwise |
 
 # %%

@@ -42,8 +42,8 @@ settings = study.profile.rho_sweep
 # %% [markdown]
 # ## The runs
 #
-# One for each radius and seed, all for the same number of epochs. Only what the store lacks is
-# trained.
+# One for each radius and seed, all for the same number of epochs, so they end at different losses.
+# A run that was made before is read back, and not trained again.
 
 # %%
 specs = [
@@ -62,14 +62,18 @@ paper.table("rho_sweep", summarise(runs, "rho", columns), f"SAM's radius. {descr
 #
 # Sharpness falls with the training loss, so we draw the loss beside it. If the two curves have one
 # shape, the radius may sharpen only by leaving more loss. [A later
-# notebook](14_minima_sweeps.ipynb) repeats the sweep at equal loss.
+# notebook](14_minima_sweeps.ipynb) repeats the sweep at equal loss. The paper's curves are of a
+# full-size network on all the data; it sums relative flatness over batches, which cancels in a
+# ratio.
 
 # %%
 SHOWN = ["relative_flatness", "loss", "test_accuracy"]
-# The paper sums relative flatness over batches, which changes no ratio.
 theirs = published("rho_sweep").rename(columns={"relative_flatness_summed": "relative_flatness"})
 figure = plot_changes({"Here": runs, "Published (CIFAR-10, full scale)": theirs}, "rho", SHOWN)
-caption = "Dots are runs, each against its seed's run without SAM; lines join the effects."
+caption = (
+    "Dots are runs, each against its seed's run without SAM; lines join the effects. The radii are "
+    "evenly spaced, not to scale. We know no published losses."
+)
 paper.figure("rho_sweep", figure, f"{caption} {describe(runs)}.")
 
 effects = judge("", by_level(runs, "rho", *SHOWN))
@@ -78,20 +82,24 @@ paper.table("rho_sweep_effects", effects_table(effects), "Each radius against no
 # %% [markdown]
 # ## The answer
 #
-# Each radius is judged by itself, since the curve need not be monotone.
+# Each radius is judged by itself, since the curve need not be monotone. Under five seeds, a finding
+# is only *descriptive*.
 
 # %%
 c5 = judge("C5", by_level(runs, "rho", "relative_flatness"))
 paper.findings(c5)
-flattest, sharpest = c5.nsmallest(1, "effect"), c5.nlargest(1, "effect")
-there = effects[effects.condition.isin(sharpest.condition)]
+sharpest = c5.nlargest(1, "effect")
+loss = effects[(effects.measure == "loss") & effects.condition.isin(sharpest.condition)]
+fit = runs.train_accuracy[runs.rho.map("rho={:g}".format).isin(sharpest.condition)].mean()
+gain = effects[effects.measure == "test_accuracy"].nlargest(1, "effect")
+claimed = 100 * (theirs.test_accuracy.max() - theirs.test_accuracy[theirs.rho == 0].item())
 
 paper.save()
 paper.answer(
-    f"The minima are sharper than plain SGD's at {(c5.effect > 1).sum()} of the {len(c5)} radii.",
-    f"Relative flatness changes by anything from {in_words(flattest, 'condition')}",
-    f"to {in_words(sharpest, 'condition')}.",
-    "At that sharpest radius, the training loss changes by "
-    f"{in_words(there[there.measure == 'loss'])},",
-    f"and test accuracy by {in_words(there[there.measure == 'test_accuracy'])}.",
+    f"SAM is sharper than plain SGD, by an interval above 1, at {(c5.low_alone > 1).sum()} of the",
+    f"{len(c5)} radii, and the greatest effect is {in_words(sharpest, 'condition')}.",
+    f"There the training loss changes by {in_words(loss)} and the runs get {fit:.0%} of their",
+    "training set right, so this sweep cannot tell sharpness from the loss that is left.",
+    f"The best change in test accuracy is {in_words(gain, 'condition')},",
+    f"where the paper gains up to {claimed:.1f} points.",
 )

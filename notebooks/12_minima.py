@@ -159,21 +159,20 @@ paper.figure(
 )
 
 # %% [markdown]
-# ## Does augmentation's effect depend on the control?
+# ## Do the effects depend on the control?
 #
-# It may only be training time, so we compare with the long baseline. And an augmented run minimises
-# the loss on augmented images, so we also measure it on one frozen draw of them. Its loss is higher
-# there, so the last comparison reads the baseline's ladder at that loss, interpolated in
-# logarithms.
+# Augmentation's may only be training time, so we compare each condition with the long baseline. And
+# an augmented run minimises the loss on augmented images, so we also measure it on one frozen draw
+# of them. Its loss is higher there, so the last comparison reads the baseline's ladder at that
+# loss, interpolated in logarithms.
 
 # %%
 baseline, augment = (six[six.condition == name] for name in ("baseline", "augment"))
 COMPARED = ["relative_flatness", "hessian_trace", "adaptive_sharpness"]
 rivals = [paired(long, baseline, m, "long against baseline") for m in [*COMPARED, "test_accuracy"]]
+for name, own in six[six.condition != "baseline"].groupby("condition", sort=False):
+    rivals += [paired(own, long, m, f"{name} against long") for m in [*COMPARED, "test_accuracy"]]
 if len(augment):
-    rivals += [
-        paired(augment, long, m, "augment against long") for m in [*COMPARED, "test_accuracy"]
-    ]
     frozen = augment.assign(**{m: augment[f"{m}_frozen"] for m in COMPARED})
     rivals += [paired(frozen, baseline, m, "on augmented data") for m in COMPARED]
 
@@ -194,9 +193,8 @@ if len(augment):
     table = summarise(minima[minima.augment], ["dataset", "condition"], columns)
     paper.table("minima_frozen", table, "The augmented minima, on one draw of their augmentation.")
 caption = (
-    "Augmentation against other controls. Long is the "
-    f"baseline after {ladder.settings.long_epochs} "
-    f"epochs, scaled to the last rung. {describe(six)}."
+    f"Other controls. Long is the baseline after {ladder.settings.long_epochs} epochs, scaled to "
+    f"the last rung. The last two rows set Augment against the baseline. {describe(six)}."
 )
 paper.table("minima_controls", effects_table(judge("", rivals)), caption)
 

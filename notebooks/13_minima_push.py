@@ -70,12 +70,13 @@ paper.csv("tables/minima_push_settings.csv", strengths)
 # ## Did the push flatten?
 #
 # It counts only if it lowers relative flatness at least 1.5 times, centred or not. It may move that
-# one measure and no other, so the Hessian stands beside it.
+# one measure and no other, so the Hessian and adaptive sharpness stand beside it.
 
 # %%
 minima = ladder.minima(runs)
 FLATNESS = ["relative_flatness", "relative_flatness_centred"]
-MEASURES = [*FLATNESS, "hessian_trace", "hessian_top_eigenvalue", "test_accuracy", "ece"]
+MEASURES = [*FLATNESS, "hessian_trace", "hessian_top_eigenvalue", "adaptive_sharpness"]
+MEASURES += ["test_accuracy", "ece"]
 table = summarise(minima, "condition", ["epochs_trained", *MEASURES])
 paper.table("minima_pushed", table, f"The pushes and their controls. {describe(minima)}.")
 

@@ -148,7 +148,7 @@ def against_loss(axes: Axes) -> None:
     for (condition, fits), own in runs.groupby(["condition", fitted], sort=False):
         fill = "full" if fits else "none"
         axes.plot(own.loss, own.relative_flatness, ms=3, mew=0.4, fillstyle=fill, **look(condition))
-    for name, fill in {"Fitted": "full", "Unfitted": "none"}.items():
+    for name, fill in {"Fits its data": "full", "Does not": "none"}.items():
         axes.plot([], [], "o", color="0.3", ms=3.5, mew=0.5, fillstyle=fill, label=name)
     fit, ends = explained.loc["fitted"], runs.loss[fitted].agg(["min", "max"]).astype(float)
     if np.isfinite(fit.slope):
@@ -156,7 +156,7 @@ def against_loss(axes: Axes) -> None:
         axes.plot(ends, values, color="0.5", lw=0.7, label=f"R² = {fit.variance_explained:.2f}")
     middles = runs[runs.notebook == "training"].groupby("condition")[["loss", "relative_flatness"]]
     for name, point in middles.median().iterrows():
-        if place := {"baseline": (11, 0), "sam": (-7, 3), "augment": (-15, 0)}.get(name):
+        if place := {"baseline": (11, 0), "sam": (-7, 3), "augment": (-13, -3)}.get(name):
             write(axes, label(name), tuple(point), *place)
     measure_axis(axes, "x", "loss", runs.loss)
     measure_axis(axes, "y", "relative_flatness", runs.relative_flatness)
@@ -168,16 +168,16 @@ def before_and_after(axes: Axes) -> None:
     before, after = (rows.set_index("condition").effect for rows in (as_trained, levelled))
     for place, (name, start) in enumerate(before.items()):
         end = after.get(name, np.nan)
-        axes.plot([start, end], [place] * 2, color="0.75", lw=0.8)
+        axes.plot([start, end], [place] * 2, color="0.75", lw=0.8, linestyle=":")
         axes.plot(start, place, "|", color="0.3", ms=7, mew=1.5)
         axes.plot(end, place, ms=5, **look(name))
         write(axes, f"{start:.3g}", (start, place), *((0, 5) if end > start else (4, 0)))
-        write(axes, f"{end:.2f}", (end, place), 0, -5)
+        write(axes, f"{end:.2f}", (end, place), *((-5, 0) if end < 1.25 else (1, -5)))
     axes.plot([], [], "|", color="0.3", ms=7, mew=1.5, label="Equal epochs")
-    axes.plot([], [], "o", color="0.3", label="Equal loss")
+    axes.plot([], [], "s", color="0.3", label="Equal loss")
     axes.set_yticks(range(len(before)), [label(n).replace(" + ", "\n+ ") for n in before.index])
     axes.set(title="b. What is left at equal loss?", xlabel="Sharpness, over the baseline's")
-    axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.2)
+    axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.44)
     if before.notna().any():
         in_multiples(axes, 10)
     axes.legend(loc="upper right", **SMALL)
@@ -186,7 +186,7 @@ def before_and_after(axes: Axes) -> None:
 def against_accuracy(axes: Axes) -> None:
     places = {"augment": (0, -5), "augment_sam": (0, 4), "weight_decay": (-1, -7)}
     places |= {"weight_decay_sam": (0, 6), "flatter": (0, -6), "augment_flatter": (0, 5)}
-    names = {"augment_flatter": "Augment\n+ flatter", "weight_decay": "Weight\ndecay"}
+    names = {"augment_flatter": "Flatter,\nvs Augment", "weight_decay": "Decay"}
     names |= {"weight_decay_sam": "Decay\n+ SAM", "augment_sam": "Augment\n+ SAM"}
     for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):
         name, point, colour = x.condition, (x.effect, 100 * y.effect), look(x.condition)["color"]
@@ -199,14 +199,14 @@ def against_accuracy(axes: Axes) -> None:
         elif not name.startswith("rho="):
             write(axes, names.get(name, label(name)), point, *places.get(name, (6, 0)))
     axes.axhline(0, color="0.6", lw=0.6, zorder=0)
-    axes.set(title="c. Does that decide accuracy?", xmargin=0.18, ymargin=0.2)
+    axes.set(title="c. Does sharpness decide accuracy?", xmargin=0.25, ymargin=0.2)
     axes.set(xlabel="Sharpness, over the control's", ylabel="Change in test accuracy, points")
     if sharper.effect.notna().any():
         in_multiples(axes, 2)
 
 
 SMALL = {"fontsize": 7, "handletextpad": 0.3, "labelspacing": 0.2, "borderaxespad": 0}
-figure, (left, middle, right) = panels(3, height=2.3, width_ratios=[1, 0.8, 1.2])
+figure, (left, middle, right) = panels(3, height=2.3, width_ratios=[1, 0.9, 1.15])
 against_loss(left)
 before_and_after(middle)
 against_accuracy(right)

@@ -32,6 +32,9 @@ labels:
   minima_push: Pushing a minimum flatter
   minima_sweeps: The sweeps at equal loss
   minima_grid: Sharpness and the gap
+  sam against long: SAM against long
+  augment_sam against long: Augment + SAM against long
+  weight_decay_sam against long: Weight decay + SAM against long
   three_hump_camel: Three-hump camel
   id: ID
   dataset: Data set

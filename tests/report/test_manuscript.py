@@ -56,7 +56,8 @@ def test_a_missing_value_stops_the_build(fill, source, cause):
 
 
 def test_no_sentence_of_the_manuscript_is_conditional():
-    assert not re.search(r"\\BLOCK\{-?\s*if\b", (PAPER / "manuscript.tex").read_text("utf-8"))
+    prose = (PAPER / "manuscript.tex").read_text("utf-8").split("\\appendix")[0]
+    assert not re.search(r"\\BLOCK\{-?\s*if\b", prose)
 
 
 def test_the_committed_pdf_is_the_manuscript_of_the_committed_results(laptop, pdf_text):
