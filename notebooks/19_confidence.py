@@ -156,7 +156,7 @@ def against_loss(axes: Axes) -> None:
         axes.plot(ends, values, color="0.5", lw=0.7, label=f"R² = {fit.variance_explained:.2f}")
     middles = runs[runs.notebook == "training"].groupby("condition")[["loss", "relative_flatness"]]
     for name, point in middles.median().iterrows():
-        if place := {"baseline": (11, 0), "sam": (-7, 3), "augment": (-13, -3)}.get(name):
+        if place := {"baseline": (11, 0), "sam": (-7, 3), "augment": (-8, -7)}.get(name):
             write(axes, label(name), tuple(point), *place)
     measure_axis(axes, "x", "loss", runs.loss)
     measure_axis(axes, "y", "relative_flatness", runs.relative_flatness)
@@ -184,8 +184,8 @@ def before_and_after(axes: Axes) -> None:
 
 
 def against_accuracy(axes: Axes) -> None:
-    places = {"augment": (0, -5), "augment_sam": (0, 4), "weight_decay": (-1, -7)}
-    places |= {"weight_decay_sam": (0, 6), "flatter": (0, -6), "augment_flatter": (0, 5)}
+    places = {"augment": (0, -5), "augment_sam": (0, 4), "weight_decay": (-1, -5)}
+    places |= {"weight_decay_sam": (0, 6), "flatter": (-1, -5), "augment_flatter": (0, 5)}
     names = {"augment_flatter": "Flatter,\nvs Augment", "weight_decay": "Decay"}
     names |= {"weight_decay_sam": "Decay\n+ SAM", "augment_sam": "Augment\n+ SAM"}
     for x, y in zip(sharper.itertuples(), better.itertuples(), strict=True):

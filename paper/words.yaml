@@ -32,6 +32,11 @@ labels:
   minima_push: Pushing a minimum flatter
   minima_sweeps: The sweeps at equal loss
   minima_grid: Sharpness and the gap
+  long against baseline: Long against Baseline
+  on augmented data: On augmented data
+  at equal augmented loss: At equal augmented loss
+  augment against long: Augment against long
+  weight_decay against long: Weight decay against long
   sam against long: SAM against long
   augment_sam against long: Augment + SAM against long
   weight_decay_sam against long: Weight decay + SAM against long
