@@ -140,6 +140,7 @@ def look(condition: str) -> dict[str, object]:
 def in_multiples(axes: Axes, base: int) -> None:
     axes.set_xscale("log", base=base)
     axes.xaxis.set_major_formatter(lambda x, _: f"×{x:g}" if x >= 1 else f"×1/{1 / x:g}")
+    axes.xaxis.get_major_locator().set_params(numticks=7 if base == 10 else 4)
     axes.minorticks_off()
     axes.axvline(1, color="0.6", lw=0.6, zorder=0)
 
@@ -177,7 +178,7 @@ def before_and_after(axes: Axes) -> None:
     axes.plot([], [], "s", color="0.3", label="Equal loss")
     axes.set_yticks(range(len(before)), [label(n).replace(" + ", "\n+ ") for n in before.index])
     axes.set(title="b. What is left at equal loss?", xlabel="Sharpness, over the baseline's")
-    axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.44)
+    axes.set(ylim=(len(before) - 0.4, -1.2), xmargin=0.42)
     if before.notna().any():
         in_multiples(axes, 10)
     axes.legend(loc="upper right", **SMALL)

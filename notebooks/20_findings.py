@@ -66,7 +66,7 @@ rows = []
 for claim in claims:
     own = findings[findings.claim == claim]
     for measure, cells in own.groupby("measure", sort=False):
-        ends = cells.dropna(subset="effect").sort_values("effect")
+        ends = cells.dropna(subset="effect").sort_values("effect").assign(note="")
         tally = ", ".join(f"{name} {n}" for name, n in cells.finding.value_counts().items())
         least, most = (
             in_words(ends[:1]) if len(ends) else "–",
@@ -77,14 +77,14 @@ table = pd.DataFrame(rows, columns=["id", "claim", "measure", "findings", "least
 table["claim"] = table.claim.where(~table.id.duplicated(), "")
 outcomes = runs.drop_duplicates("run_id").outcome
 caption = (
-    "Each claim's comparisons by their finding, with the "
-    "least and the greatest effect and its plain "
-    "95% interval. An absent effect is too small to matter; "
-    "a descriptive one has under five seeds, "
-    f"or no test. findings.csv has every row. Of {len(outcomes):,} stored runs and rungs, "
-    f"{(outcomes == 'diverged').sum()} diverged and "
-    f"{(outcomes == 'missed_target').sum()} missed their loss."
+    "Each claim's comparisons by their finding, with the least and the greatest effect and its "
+    "plain 95% interval. An absent effect is too small to matter; a descriptive one has under five "
+    f"seeds, or no test. findings.csv has every row. Of {len(outcomes):,} stored runs and rungs, "
+    f"{(outcomes == 'diverged').sum()} diverged and {(outcomes == 'missed_target').sum()} missed "
+    "their loss."
 )
+for note, own in findings.groupby("note", sort=False):
+    caption += f" No finding in {', '.join(own.claim.unique())} where {note}."
 paper.table("findings", table, caption)
 
 figure, (axes,) = panels(1, height=0.6 + 0.16 * len(claims))

@@ -78,6 +78,7 @@ def _ratio_axis(axes: Axes, which: str) -> None:
     axes.autoscale_view()
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
+    axes.set(**{f"{which}lim": (min(low, 0.78), max(high, 1.28))})  # or only ×1 has a tick
     steps = (1, 1.25, 1.5, 2, 3, 5, 8) if high < 3 * low else (1, 2, 5) if high < 50 * low else (1,)
     axis.set_major_locator(LogLocator(subs=steps, numticks=7))
     axis.set_major_formatter("×{x:g}")

@@ -37,7 +37,8 @@ class Paper:
     def runs(self, *frames: pd.DataFrame) -> None:
         """Keep the runs behind this section. Classifiers get their rows in `runs.csv`."""
         runs = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
-        self.rows("runs", runs.groupby(["run_id", "condition"], sort=False, as_index=False).first())
+        merged = runs.groupby(["run_id", "condition"], sort=False, as_index=False).first()
+        self.rows("runs", merged[runs.columns])
 
     def findings(self, rows: pd.DataFrame) -> None:
         """Show all this notebook's rows from `judge`, and keep them for `findings.csv`."""

@@ -145,8 +145,8 @@ def published(experiment: str) -> pd.DataFrame:
 
 
 def shipped_findings() -> pd.DataFrame:
-    """The findings of the study that comes with the project."""
-    return read_csv(SHIPPED / "paper" / "laptop" / "findings.csv")
+    """The findings of the study that comes with the project, from a copy that no run rewrites."""
+    return read_csv(SHIPPED / "paper" / "laptop" / "records" / "findings.csv")
 
 
 def _text(value: object, digits: int) -> str:

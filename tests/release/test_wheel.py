@@ -15,7 +15,7 @@ CARRIED = [
     "paper/manuscript.tex",
     "paper/words.yaml",
     "paper/published.csv",
-    "paper/laptop/findings.csv",
+    "paper/laptop/records/findings.csv",
     "paper/laptop/records.tar.xz",
     "paper/laptop/records/data.json",
     "paper/laptop/records/runs/0123/measures/loss-4567.json",

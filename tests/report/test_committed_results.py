@@ -14,6 +14,10 @@ def read(name):
     return pd.read_csv(LAPTOP / f"{name}.csv")
 
 
+def test_replications_are_set_beside_the_committed_findings():
+    pd.testing.assert_frame_equal(read("records/findings"), read("findings"))
+
+
 def test_the_effects_at_equal_loss():
     minima = read("minima").query("arm == 'conditions' and rung == 0.01 and train_accuracy >= 0.99")
     rows = read("findings").query("claim == 'C17'")

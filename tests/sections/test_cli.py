@@ -44,16 +44,17 @@ def test_a_mistake_gets_one_line_and_changes_nothing(arguments, message, capsys,
 def test_a_dry_run_lists_and_writes_nothing(capsys, tmp_path):
     assert main(["reproduce", "--profile", "smoke", "--only", "rho_sweep", "--dry-run"]) == 0
     output = capsys.readouterr().out
-    assert "6 runs: 0 in the store, 6 to train" in output
+    assert "6 of them to train" in output
     assert all(word in output for word in ("minutes", "MB"))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_dry_run_without_the_data_still_lists(capsys):
-    assert main(["reproduce", "--profile", "paper", "--only", "training", "--dry-run"]) == 1
-    captured = capsys.readouterr()
-    assert "480 runs: 0 in the store, 480 to train" in captured.out
-    assert "flatsharp fetch tiny_imagenet" in captured.err
+    command = "reproduce --profile laptop --fresh --only rho_sweep --dry-run"
+    assert main(command.split()) == 0
+    output = capsys.readouterr().out
+    assert "21 of them to train" in output
+    assert "cifar10 must be downloaded" in output
 
 
 def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, monkeypatch):

@@ -151,7 +151,7 @@ def test_a_store_without_weights_lacks_nothing_and_one_notebook_keeps_the_others
     weightless = shutil.ignore_patterns("*.safetensors")
     store = shutil.copytree(smoke.store, tmp_path / "records", ignore=weightless)
     before = contents(store), contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")
-    assert "0 to train; 0 to measure" in smoke.run("--store", store, "--dry-run")
+    assert "Nothing to train or measure" in smoke.run("--store", store, "--dry-run")
     smoke.run("--store", store, "--only", "decision_boundaries")
     assert (contents(store), contents(smoke.out, "*.csv"), contents(smoke.out, "*.png")) == before
 
