@@ -139,9 +139,8 @@ if len(ours):
     series = {"Here": ours, "Published": ours.apply(as_published, axis=1)}
     both = pd.concat(rows.assign(source=name) for name, rows in series.items())
     caption = (
-        "The main table's effects beside the paper's, which "
-        "are of a full-width ResNet-18 on all of "
-        "CIFAR-10. We rebuilt its intervals from its standard errors, where we know them."
+        "The main table's effects beside the paper's, which are of a full-width ResNet-18 on all "
+        "of CIFAR-10. We rebuilt its intervals from its standard errors, where we know them."
     )
     paper.table(
         "published_effects", effects_table(both, ["condition", "measure"], "source"), caption
