@@ -8,9 +8,9 @@ import json
 from flatsharp._compute.store import LAYER
 from flatsharp._plugins import load_plugins
 from flatsharp.data._readers.lookup import roots
-from flatsharp.locations import SHIPPED
+from flatsharp.locations import RECORDS, SHIPPED
 from flatsharp.training import Images, Registered, RunSpec, load_task
-from flatsharp.training.identity import RECORDS, data_key, fingerprint, recorded
+from flatsharp.training.identity import data_key, fingerprint, recorded
 
 MANIFEST = RECORDS / "data.json"
 

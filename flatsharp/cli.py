@@ -44,7 +44,7 @@ def _reproduce(options: argparse.Namespace) -> None:
     from flatsharp.sections.reproduce import reproduce
 
     given = {"profile": options.profile, "seeds": options.seeds, "out": options.out}
-    given |= dict(options.parameters)
+    given |= {name: value for name, value in options.parameters if value != "None"}
     reproduce(given, options.only, options.jobs, slurm=options.slurm, dry_run=options.dry_run)
 
 

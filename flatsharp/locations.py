@@ -7,10 +7,18 @@ import yaml
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries notebooks/, params/ and paper/ inside the package; a clone has them beside it.
 SHIPPED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+RECORDS = SHIPPED / "paper/laptop/records"
 SHIPPED_PLUGINS = [SHIPPED / "notebooks/parts/decision_map.py"]
 WORDS = yaml.safe_load((SHIPPED / "paper/words.yaml").read_bytes())
 BASE = yaml.safe_load((SHIPPED / "params/base.yaml").read_bytes())
 CONDITIONS = BASE["conditions"]
+
+
+def writable(folder: Path) -> Path:
+    """`folder`, unless it lies among the shipped records."""
+    if folder.resolve().is_relative_to(RECORDS):
+        raise ValueError(f"{folder} is among the shipped records, which are only read")
+    return folder
 
 
 def working_folder() -> Path:

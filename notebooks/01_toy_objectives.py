@@ -147,8 +147,8 @@ for arm, own in ends.groupby("targets"):
 
     columns = ["epochs_trained", "loss", "test_loss", "loss_gap", *MEASURES]
     caption = (
-        f"MLPs fitted to {settings.points:,} {arm} targets, in order of curvature. A constant meets "
-        "a target loss that is above the targets' variance; such a fit is at no minimum."
+        f"MLPs fitted to {settings.points:,} {arm} targets, in order of curvature. A constant "
+        "meets a target loss that is above the targets' variance; such a fit is at no minimum."
     )
     paper.table(f"toy_fits_{arm}", summarise(own, ["measured", "objective"], columns), caption)
 

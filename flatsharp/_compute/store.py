@@ -21,9 +21,8 @@ from flatsharp._compute.records import (
 )
 from flatsharp._compute.shipped import Shipped
 from flatsharp.files import PARTIAL, write_atomically
-from flatsharp.locations import working_folder
+from flatsharp.locations import RECORDS, working_folder, writable
 from flatsharp.training import RunSpec
-from flatsharp.training.identity import RECORDS
 from flatsharp.training.trainer import State
 
 FORMAT = 1
@@ -37,7 +36,7 @@ class Store:
     def __init__(self, root: str | Path | None = None, shipped: bool = False) -> None:
         self.shipped = LAYER if shipped else None
         root = root or os.environ.get("FLATSHARP_STORE") or working_folder() / "runs"
-        self.root = Path(root).expanduser().absolute()
+        self.root = writable(Path(root).expanduser().absolute())
         self._marker = self.root / "store.json"
         if self.root.is_file():
             raise ValueError(f"the store {self.root} is a file; give a folder")

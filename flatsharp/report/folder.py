@@ -31,7 +31,7 @@ class Folder:
         return dict(sorted(found.items(), key=lambda item: item[1]["position"]))
 
     def newest(self) -> dict[str, Any]:
-        """The `scale`, the `caveat` and the `sources` of the latest saves."""
+        """The `scale`, `caveat` and `sources` of the latest saves, and the `merged` files."""
         path = self.path / "sources.json"
         return _read_json(path) if path.exists() else {"scale": "", "caveat": "", "sources": {}}
 
@@ -60,6 +60,15 @@ class Folder:
                         f"run `flatsharp reproduce --only {notebook}` with the same profile again"
                     )
 
+    def check_merged(self) -> None:
+        """Refuse if a merged file is not as it was written."""
+        for path, digest in self.newest().get("merged", {}).items():
+            if not self._is(path, digest):
+                raise ValueError(
+                    f"{self.path / path} was cut short, edited or deleted since it was saved; "
+                    "run `flatsharp reproduce` with the same profile again"
+                )
+
     def rows(self, kind: str) -> pd.DataFrame:
         """Every notebook's undamaged rows of one kind, with the column `notebook`."""
         frames = [
@@ -76,7 +85,8 @@ class Folder:
         """Write a notebook's files, and only then delete those that it no longer makes."""
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".lock"):
-            before, newest = self.manifests(), self.newest()["sources"]
+            before, latest = self.manifests(), self.newest()
+            newest, merged = latest["sources"], latest.get("merged", {})
             for path, content in files.items():
                 write_atomically(self.path / path, content)
             digests = {path: checksum(files[path]) for path in sorted(files)}
@@ -84,15 +94,16 @@ class Folder:
             for name, now in manifest["sources"].items():
                 known = newest.get(name, {})  # if one subset has changed, the others are old too
                 newest[name] = (known if known | now == now | known else {}) | now
-            _write_json(self.path / "sources.json", about | {"sources": newest})
             earlier = before.get(notebook, {"files": {}})["files"].keys()
             for path in earlier - {p for m in self.manifests().values() for p in m["files"]}:
                 if (self.path / path).resolve().is_relative_to(self.path.resolve()):
                     (self.path / path).unlink(missing_ok=True)
-            for kind in set(
-                re.findall(r"^results/.*\.(\w+)\.csv$", "\n".join([*files, *earlier]), re.M)
-            ):
-                write_atomically(self.path / f"{kind}.csv", to_csv(_merged(kind, self.rows(kind))))
+            paths = "\n".join([*files, *earlier])
+            for kind in set(re.findall(r"^results/.*\.(\w+)\.csv$", paths, re.M)):
+                content = to_csv(_merged(kind, self.rows(kind)))
+                write_atomically(self.path / f"{kind}.csv", content)
+                merged[f"{kind}.csv"] = checksum(content)
+            _write_json(self.path / "sources.json", about | {"sources": newest, "merged": merged})
 
     def _is(self, path: str, digest: str | None) -> bool:
         return (self.path / path).is_file() and checksum((self.path / path).read_bytes()) == digest

@@ -14,7 +14,7 @@ from IPython.display import HTML, Image, display
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from flatsharp.report.folder import Folder, Sources, checksum
+from flatsharp.report.folder import RESULTS, Folder, Sources, checksum
 from flatsharp.report.names import declared_labels, label
 from flatsharp.report.tables import Table
 from flatsharp.report.text import latex, to_csv
@@ -30,7 +30,7 @@ class Paper:
     caveat: str = ""
     subsets: dict[str, int] = field(default_factory=dict)  # examples, by measure
     sources: Sources = field(default_factory=dict)  # the study adds to this as it reads
-    is_shipped_study: Callable[[], bool] = lambda: False
+    reads_only_shipped: Callable[[], bool] = lambda: False  # at their own settings and seeds
     command: str | None = None  # what writes the results, where this is not a whole run
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)
 
@@ -58,6 +58,12 @@ class Paper:
         self.sources.update(self.folder.results_source())
         rows = self.folder.rows(kind)
         return rows[rows.notebook != self.notebook]
+
+    def is_shipped_study(self) -> bool:
+        """Whether all that this notebook has read, from the store or the folder, is as shipped."""
+        others = self.folder.manifests().values() if RESULTS in self.sources else ()
+        sections = [each for each in others if RESULTS not in each["sources"]]
+        return self.reads_only_shipped() and all(each["shipped_study"] for each in sections)
 
     def csv(self, path: str, frame: pd.DataFrame) -> None:
         self._files[path] = to_csv(frame)

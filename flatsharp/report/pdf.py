@@ -34,6 +34,8 @@ def build_pdf(folder: Folder) -> Path:
     whole = set(WORDS["manuscript"]) <= shipped == set(manifests) and not folder.outdated()
     source = fill("manuscript.tex" if whole else "report.tex", folder)
     folder.check("results/", "tables/", "figures/", "text/")
+    if whole:  # only the manuscript reads them
+        folder.check_merged()
     if not (shutil.which("latexmk") and shutil.which("pdflatex")):
         raise NoLatexError(HOW_TO_GET_LATEX)
     with tempfile.TemporaryDirectory() as name:  # so that any path will do

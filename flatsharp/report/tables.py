@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from flatsharp.locations import SHIPPED
+from flatsharp.locations import RECORDS, SHIPPED
 from flatsharp.report.findings import converged, pseudo_values
 from flatsharp.report.names import label, value_label
 from flatsharp.report.text import MISSING, latex, mean_and_error, number, read_csv
@@ -146,7 +146,7 @@ def published(experiment: str) -> pd.DataFrame:
 
 def shipped_findings() -> pd.DataFrame:
     """The findings of the study that comes with the project, from a copy that no run rewrites."""
-    return read_csv(SHIPPED / "paper" / "laptop" / "records" / "findings.csv")
+    return read_csv(RECORDS / "findings.csv")
 
 
 def _text(value: object, digits: int) -> str:

@@ -1,7 +1,7 @@
 r"""Fill a LaTeX template with the saved numbers. A missing one, or a false sentence, is an error.
 
-`\VAR{…}` prints an expression and `\BLOCK{…}` is a statement, both Jinja's. docs/results.md lists
-the functions and filters.
+`\VAR{…}` prints an expression and `\BLOCK{…}` is a statement, both Jinja's. docs/architecture.md
+lists the functions and filters.
 """
 
 import math

@@ -10,15 +10,16 @@ from collections.abc import Callable, Mapping
 from itertools import cycle
 from pathlib import Path
 from textwrap import shorten
+from types import SimpleNamespace
 from typing import Any
 
 import matplotlib as mpl
 
 from flatsharp._compute.jobs import Job
 from flatsharp.errors import one_of, show_data_warnings_once
-from flatsharp.locations import working_folder
+from flatsharp.locations import working_folder, writable
 from flatsharp.report.figures import SERIES_COLOURS, STYLE
-from flatsharp.report.folder import Folder, checksum
+from flatsharp.report.folder import Folder, Sources, checksum
 from flatsharp.report.names import CONDITION_STYLES, LABELS
 from flatsharp.report.outputs import Paper, slug
 from flatsharp.study.profile import Profile
@@ -43,14 +44,14 @@ def open_section(
     changes = {name: value for name, value in parameters.items() if value is not None}
     loaded, chosen = load_profile(profile), parse_seeds(seeds) if seeds not in (None, "") else None
     # Notebooks that split one experiment, as `minima` and `minima_push` do, share its settings.
-    section = max((s for s in loaded.sections if in_family(notebook, s)), key=len, default=None)
-    own = vars(loaded.sections[section]) if section else {}
-    if section and (settings := {name: changes[name] for name in changes if name in own}):
-        loaded = load_profile(profile, {section: settings})
+    sections = {"training": loaded.training, **loaded.sections}
+    section = max((name for name in sections if in_family(notebook, name)), key=len, default=None)
+    if section and (own := {k: v for k, v in changes.items() if k in vars(sections[section])}):
+        loaded = load_profile(profile, {section: own})
     study = Study(loaded, chosen, planning=planning)
     study.sources["settings"] = {"": checksum(f"{loaded.digest()} {chosen}".encode())}
-    if section:
-        study.sources[f"settings of {section}"] = {"": loaded.digest(section)}
+    for name in loaded.sections:
+        loaded.sections[name] = _watched(loaded, name, study.sources)
 
     scale = f"{loaded.name} profile" + (f" ({loaded.description})" if loaded.description else "")
     scale += f", seeds {shorten(', '.join(map(str, chosen)), 40)}" if chosen else ""
@@ -60,7 +61,7 @@ def open_section(
     paper.scale, paper.caveat, paper.sources = scale, loaded.caveat, study.sources
     paper.subsets = {k: m.examples for k, m in loaded.measures.items() if m.examples and not m.skip}
     as_shipped = not changes and is_shipped_study(study, chosen)
-    paper.is_shipped_study = lambda: as_shipped and study.only_shipped
+    paper.reads_only_shipped = lambda: as_shipped and study.only_shipped
     # Only an editor can answer `input()`, and only there can cells run in any order.
     if planning or (shell and shell.get_parent()["content"].get("allow_stdin")):
         words = ["flatsharp", "reproduce", "--profile", _typed(profile), "--only", notebook]
@@ -70,6 +71,19 @@ def open_section(
         paper.command = shlex.join(words)
     _set_looks(loaded)
     return study, paper
+
+
+def _watched(profile: Profile, section: str, sources: Sources) -> SimpleNamespace:
+    """A section's settings. Each that the notebook reads becomes a source of its results."""
+    settings = vars(profile.sections[section])
+
+    class Settings(SimpleNamespace):
+        def __getattribute__(self, key: str) -> Any:
+            if key in settings:
+                sources[f"setting {section}.{key}"] = {"": profile.digest(section, key)}
+            return super().__getattribute__(key)
+
+    return Settings(**settings)
 
 
 def in_family(notebook: str, name: str) -> bool:
@@ -88,7 +102,7 @@ def output_folder(
     if out not in (None, ""):
         if (path := Path(str(out)).expanduser()).is_file():
             raise ValueError(f"the output folder {path} is a file; give a folder")
-        return Folder(path)
+        return Folder(writable(path))
     name = profile.name + ("-fresh" if os.environ.get("FLATSHARP_FRESH") == "1" else "")
     name += f"-seeds-{seeds_label(seeds)}" if seeds else ""
     if changes:

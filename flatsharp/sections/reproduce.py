@@ -81,7 +81,8 @@ def _calls(study: Study, folder: Folder, given: dict[str, Any], only: str | None
             raise ValueError(f"{call.name}'s parameters cell must set {', '.join(SHARED)}")
     # A summary must not outlive what it sums up, and a rerun of the shipped study needs one.
     again = {*folder.manifests()}
-    if study.profile.shipped and not is_shipped_study(study, given["seeds"]):
+    changed = given.keys() - SHARED or not is_shipped_study(study, given["seeds"])
+    if study.profile.shipped and changed:
         again.add("findings")
     chosen = [c for c in calls.values() if c.name in asked or (c.reads_others and c.name in again)]
     return sorted(chosen, key=lambda call: call.reads_others)

@@ -229,12 +229,13 @@ class Profile(Keys):
         first, model = self.pairs[0]
         return first, "resnet18" if "resnet18" in self.datasets[first].models else model
 
-    def digest(self, section: str | None = None) -> str:
-        """A hash of the shared keys that can change results, or of one section's settings."""
+    def digest(self, *setting: str) -> str:
+        """A hash of the shared keys that can change results, or of one (section, key)."""
         shared = ("seeds", "conditions", "training", "datasets", "measures", "also_measure")
         keys = {key: getattr(self, key) for key in shared}
-        if section is not None:
-            keys = vars(self.sections.get(section, SimpleNamespace()))
+        if setting:
+            section, key = setting
+            keys = {key: vars(self.sections[section])[key]}
         return fingerprint(_portable(TypeAdapter(dict).dump_python(keys, exclude_unset=True)))
 
     def network(self, dataset: str, model: str) -> Network:

@@ -13,10 +13,8 @@ from typing import Any
 from flatsharp import register
 from flatsharp.data.catalogue import PUBLISHED
 from flatsharp.errors import DataWarning
-from flatsharp.locations import SHIPPED
+from flatsharp.locations import RECORDS
 from flatsharp.training.tasks import DataSpec, Facts, Images, Registered, load_task
-
-RECORDS = SHIPPED / "paper/laptop/records"
 
 
 def fingerprint(identity: dict[str, Any]) -> str:

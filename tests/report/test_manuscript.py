@@ -69,6 +69,14 @@ def test_the_committed_pdf_is_the_manuscript_of_the_committed_results(laptop, pd
     assert "??" not in text
 
 
+def test_an_edited_number_that_leaves_every_sentence_true_stops_the_build_too(laptop):
+    rows = read_csv(path := laptop.path / "findings.csv")
+    rows.loc[rows.claim == "C1", "effect"] += 0.1
+    path.write_bytes(to_csv(rows))
+    with pytest.raises(ValueError, match=r"findings\.csv was cut short, edited"):
+        build_pdf(laptop)
+
+
 def test_a_number_that_makes_a_sentence_false_stops_the_build_and_names_it(laptop):
     for path in (laptop.path / "findings.csv", laptop.path / "tables" / "minima_effects.csv"):
         rows = read_csv(path)

@@ -81,6 +81,15 @@ def test_every_setting_is_a_parameter_of_its_notebooks():
         assert set(vars(settings)) <= valid, section
 
 
+def test_every_parameter_is_a_setting():
+    profile = load_profile("smoke")
+    sections = {"training": profile.training, **profile.sections}
+    for name, path in notebooks().items():
+        settings = {key for s in sections if in_family(name, s) for key in vars(sections[s])}
+        others = {"profile", "seeds", "out", *["dataset", "model"] * (name == "training")}
+        assert set(Call(name, path, {}).valid) <= settings | others, name
+
+
 @pytest.mark.parametrize(
     ("line", "cause"), [("1 / 0", "ZeroDivisionError"), ("import os; os._exit(0)", ".*died")]
 )

@@ -167,16 +167,14 @@ def test_the_wheel_gives_the_committed_findings_with_no_data(smoke, command, tmp
     assert not (tmp_path / "runs").exists()
 
 
-def test_some_of_the_shipped_seeds_are_set_beside_all_of_them(smoke, command, tmp_path):
-    arguments = ["reproduce", "--profile", "laptop", "--only", "rho_sweep", "--seeds", "1"]
+def test_a_rerun_with_other_settings_is_set_beside_the_shipped_study(smoke, command, tmp_path):
+    arguments = ["reproduce", "--profile", "laptop", "--only", "rho_sweep", "-p", "radii", "0,0.5"]
     started = command(tmp_path, arguments, smoke.environment)
     assert started.finish() == 0, started.output
-    out = tmp_path / "paper" / "laptop-seeds-1"
+    (out,) = tmp_path.glob("paper/laptop-radii-*")
     both = read_csv(out / "tables" / "replication.csv")
-    assert both.groupby("source").seeds.agg(list).to_dict() == {
-        "shipped": [3] * 6,
-        "this run": [1] * 6,
-    }
+    assert list(both.source) == ["shipped", "this run"]
+    assert both.effect[0] == pytest.approx(both.effect[1])
     assert (out / "figures" / "replication.pdf").exists()
 
 

@@ -340,7 +340,7 @@ def test_a_mapping_is_a_profile_with_a_folder_of_its_own(load, tmp_path, monkeyp
 def test_a_digest_follows_what_can_change_results_and_no_path(load, tmp_path):
     def digests(lines):
         profile = load(f"extends: smoke\nminima: {{}}\n{lines}")
-        return profile.digest(), profile.digest("rho_sweep")
+        return profile.digest(), profile.digest("rho_sweep", "radii")
 
     shared, sweep = digests("")
     assert digests("description: other\nslurm: {gpus: 1}") == (shared, sweep)
