@@ -70,7 +70,8 @@ def _require_examples_first(objective: Objective) -> None:
     """Refuse steps of time in the place of examples."""
     batch = objective.batches[0]
     grid = batch.targets.shape[:2]
-    on_grid = len(grid) == 2 and any(part.shape[:2] == grid for part in tensors_in(batch.inputs))
+    shapes = [part.shape[:2] for part in tensors_in(batch.inputs) if not part.is_nested]
+    on_grid = len(grid) == 2 and grid in shapes
     if on_grid and not objective.loss.whole and not objective.separate:
         raise NotApplicableError(
             "it needs each example's own loss, and the rows of a batch depend on each other: if "

@@ -105,11 +105,11 @@ def _towards(objective: Objective, states: Sequence[Any]) -> Move:
     def move(*place: float) -> Iterator[None]:
         there = copy.copy(home)
         for key, own in home.items():
-            if isinstance(own, Tensor) and own.is_floating_point():
+            if isinstance(own, Tensor) and own.is_floating_point() and own.layout == torch.strided:
                 steps = (torch.where(end[key] == own, 0, end[key] - own) for end in ends)  # ±∞ too
                 moved = own + sum(map(torch.mul, place, steps))
                 there[key] = moved.clamp(min=0) if key.endswith("running_var") else moved
-            else:  # a count or a mask has nothing in between: that of the nearest network serves
+            else:  # a count, mask or sparse graph has nothing in between: the nearest one serves
                 there[key] = [home, *ends][np.argmax([1 - sum(place), *place])][key]
         model.load_state_dict(there)
         yield

@@ -36,7 +36,7 @@ class Run(Protocol):
         """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measurement(float):
     """One measure's value, which formats, compares and computes as that number.
 

@@ -47,6 +47,7 @@ def test_the_default_report(mlp, data):
 
 def test_a_measurement_is_a_number():
     found = Measurement(0.25, stderr=0.5)
+    assert found == Measurement(0.25) and found in {0.25}
     assert (f"{found:.3f}", f"{found}", float(found), round(found, 1)) == (
         "0.250",
         "0.25",

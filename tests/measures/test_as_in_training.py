@@ -123,9 +123,6 @@ def test_any_model_loss_and_batching(seed, kind, batch_first, last, loss, count,
         outputs = outputs[0] if kind == "heads" else outputs
         if loss == "mse":
             return functional.mse_loss(outputs, y)
-        # Where every axis has three entries, torch takes the second for the classes.
-        if outputs.shape[1:] == (3, 3) and (not size or min(size, count) == count):
-            return functional.cross_entropy(outputs, y, weight)
         return functional.cross_entropy(outputs.flatten(0, -2), y.flatten(), weight)
 
     given = {
@@ -138,7 +135,10 @@ def test_any_model_loss_and_batching(seed, kind, batch_first, last, loss, count,
     try:
         agrees(model, data, whole, loss=given)
     except ValueError as error:
-        assert given is scored and axes[1] and "cannot be combined" in str(error)
+        if loss == "weighted":  # the one batch has as many sequences as there are classes
+            assert labels[1:] == (3,) and "movedim" in str(error)
+        else:
+            assert given is scored and axes[1] and "cannot be combined" in str(error)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -327,3 +327,44 @@ def test_batch_norm_by_each_batchs_own_statistics(tracked):
     agrees(model, data, whole, batch_norm="batch")
     with pytest.raises(ValueError, match="did you mean 'batch'"):
         measure(model, data, batch_norm="batches")
+
+
+def test_a_batch_norm_that_is_frozen_while_another_trains():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.BatchNorm1d(3)).double()
+    model[1].eval()
+    x, y = torch.randn(9, 4).double(), torch.randint(3, (9,))
+    agrees(model, (x, y), lambda: functional.cross_entropy(model(x), y), batch_norm="batch")
+
+
+@pytest.mark.parametrize(
+    ("end", "loss"), [(nn.Identity(), nn.CrossEntropyLoss()), (nn.LogSoftmax(-1), nn.NLLLoss())]
+)
+def test_as_many_steps_as_classes_in_every_batch(end, loss):
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5), end)
+    x, y = torch.randint(5, (2, 3, 5))
+    with pytest.raises(ValueError, match="movedim"):
+        measure(model, (x, y), "loss", loss=loss)
+    wrapped = Net(lambda net, x: net.inner(x).movedim(-1, 1), inner=model)
+    agrees(wrapped, (x, y), lambda: loss(model(x).flatten(0, 1), y.flatten()), loss=loss)
+    agrees(model, (x, y), lambda: loss(model(x), y), loss=lambda z, y: loss(z, y))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors(layout):
+    x = torch.nested.nested_tensor([torch.randn(n, 4) for n in (2, 3, 1)], layout=layout)
+    model = Net(
+        lambda net, x: net.layer(torch.stack([t.sum(0) for t in x.unbind()])), layer=nn.Linear(4, 3)
+    )
+    y = torch.randint(3, (3,))
+    agrees(model, (x, y), lambda: functional.cross_entropy(model(x), y))
+    assert not measure(model, (x, y), options={"sam_sharpness": {"draws": 2}}).skipped
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", lambda z, y: functional.cross_entropy(z, y)])
+def test_a_registered_measure_is_lent_the_chosen_parameters(mlp, data, loss):
+    with (
+        objective_of(mlp, data, loss, parameters="0.bias") as objective,
+        objective.lent(0) as (model, _),
+    ):
+        assert [name for name, p in model.named_parameters() if p.requires_grad] == ["0.bias"]

@@ -222,3 +222,15 @@ def test_checkpoints_that_do_not_fit(mlp, data):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             loss_landscape(mlp, data, 3, towards=towards)
+
+
+def test_a_line_with_a_sparse_buffer_and_a_penalty_on_a_frozen_weight(mlp, data):
+    mlp.register_buffer("graph", torch.eye(3).to_sparse())
+    held = mlp[0].weight.requires_grad_(False)
+    end = mlp.state_dict() | {"0.weight": 2 * held}
+
+    def loss(z, y, weight=held):
+        return nn.functional.cross_entropy(z, y) + weight.square().sum()
+
+    expected = loss(torch.func.functional_call(mlp, end, data[0]), data[1], 2 * held).item()
+    assert loss_landscape(mlp, data, 3, loss=loss, towards=[end])[2] == approx(expected)

@@ -49,7 +49,7 @@ class Batch:
     def has_rows(self) -> bool:
         """Whether every input has as many rows as there are examples."""
         return not isinstance(self.inputs, PackedSequence) and all(
-            part.shape[:1] == (len(self),) and part.layout == torch.strided
+            not part.is_nested and part.shape[:1] == (len(self),) and part.layout == torch.strided
             if isinstance(part, Tensor)
             else part is None
             for part in tree_leaves(self.inputs)

@@ -52,10 +52,14 @@ def borrowed(model: nn.Module, by_batch: bool) -> Iterator[list[tuple[Tensor, Te
     Yields (original, copy) for each parameter, a tied one once. The originals are never written to
     or differentiated, and every module gets its attributes back on exit. Unlike a deep copy of the
     model, this works with `weight_norm`, patched methods and unpicklable attributes.
-    With `by_batch`, normalisation layers use each batch's own statistics, and keep none.
+    With `by_batch`, normalisation layers use each batch's own statistics, and keep none. One that
+    is held in eval mode while others train goes on using its running statistics.
     """
     for name, module in model.named_modules():
         _require_measurable(name or type(module).__name__, module, by_batch)
+    norms = [module for module in model.modules() if by_batch and isinstance(module, _NormBase)]
+    if any(norm.training for norm in norms):
+        norms = [norm for norm in norms if norm.training or norm.running_mean is None]
     copies: dict[int, Tensor] = {}
     pairs: list[tuple[Tensor, Tensor]] = []
 
@@ -83,10 +87,10 @@ def borrowed(model: nn.Module, by_batch: bool) -> Iterator[list[tuple[Tensor, Te
                 _parameters={name: copy_of(tensor) for name, tensor in module._parameters.items()},
                 _buffers={name: copy_of(tensor) for name, tensor in module._buffers.items()},
             )
-            if by_batch and isinstance(module, _NormBase):
-                module.training, module.track_running_stats = True, False
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = module.scale_grad_by_freq = False
+        for norm in norms:
+            norm.training, norm.track_running_stats = True, False
         yield pairs
 
 

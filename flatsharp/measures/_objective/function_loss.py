@@ -45,7 +45,7 @@ class _Redirect(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         args, kwargs = tree_map(lambda x: self._copies.get(id(x), x), (args, kwargs or {}))
-        if args and id(args[0]) in self._working:
+        if args and id(args[0]) in self._working and args[0].requires_grad:
             self.detached |= operation_name(func) in ("data", "detach")
         return func(*args, **kwargs)
 
@@ -56,13 +56,13 @@ class FunctionLoss(Loss):
     opaque = True
 
     def __init__(
-        self, function: LossFunction, model: nn.Module, trainable: list[tuple[Tensor, Tensor]]
+        self, function: LossFunction, model: nn.Module, pairs: list[tuple[Tensor, Tensor]]
     ) -> None:
         home = getattr(getattr(function, "func", function), "__module__", None)
         self.form = "logits" if home in _TORCHS else "whole"
-        self._copies = {id(original): working for original, working in trainable}
+        self._copies = {id(original): working for original, working in pairs}
         if isinstance(function, nn.Module):  # a copy, which shares what it holds of the model
-            shared = chain(model.modules(), model.parameters(), (pair[0] for pair in trainable))
+            shared = chain(model.modules(), model.parameters(), (pair[0] for pair in pairs))
             function = copy.deepcopy(function, {id(part): part for part in shared})
         self._function, self._redirect = function, _Redirect(self._copies)
         self._first: tuple[Any, Tensor] | None = None

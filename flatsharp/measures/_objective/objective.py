@@ -1,7 +1,7 @@
 """A model, its data and a loss, seen as one function L(θ). Every measure starts here."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -15,7 +15,7 @@ from flatsharp.measures._objective.audit import Audit
 from flatsharp.measures._objective.batches import chunks, is_one_batch, joined, read_batches
 from flatsharp.measures._objective.borrowing import Globs, borrowed, chosen_parameters, unwrapped
 from flatsharp.measures._objective.calling import require_no_own_labels
-from flatsharp.measures._objective.checks import NotApplicableError, require_finite
+from flatsharp.measures._objective.checks import NotApplicableError, is_close, require_finite
 from flatsharp.measures._objective.derivatives import gradients, recording
 from flatsharp.measures._objective.function_loss import FunctionLoss
 from flatsharp.measures._objective.layout import try_channels_last
@@ -52,7 +52,7 @@ class Objective:
     ) -> None:
         theta = [pair for pair in pairs if id(pair[0]) in chosen]
         trainable = [pair for pair in pairs if id(pair[0]) in chosen or pair[0].requires_grad]
-        given = _resolved(loss, model, trainable)
+        given = _resolved(loss, model, pairs)
         self.model, self.labelled, self._by_batch = model, given is None, by_batch
         self.progress: bool | None = False
         self.label = ""  # of the progress bar
@@ -92,6 +92,23 @@ class Objective:
         if len(shapes) > 1 and isinstance(self.loss, TorchLoss):
             for index in [*shapes.values()][:2]:  # one of any two shows where the classes lie
                 self.outputs_and_targets(index)
+        elif isinstance(given, TorchLoss) and given.fits_both_axes(result, sample.targets):
+            self._require_classes_first()
+
+    def _require_classes_first(self) -> None:
+        """Refuse torch's class axis where no shape confirms it, and the model has another."""
+        results: list[Tensor] = []
+        with ExitStack() as stack:
+            for layer in (m for m in self.model.modules() if isinstance(m, nn.Linear)):
+                stack.enter_context(layer.register_forward_hook(lambda *io: results.append(io[2])))
+            logits = self.probe()
+        forms = (form for each in results for form in (each, each.log_softmax(-1)))
+        if any(form.shape == logits.shape and is_close(form.to(logits), logits) for form in forms):
+            raise ValueError(
+                f"the labels fit {logits.shape[1]} classes along axis 1, as torch takes them, and "
+                "along the last, which a Linear layer makes: if they are last, wrap the model to "
+                "return logits.movedim(-1, 1); otherwise pass loss=lambda z, y: criterion(z, y)"
+            )
 
     def _cut_batches(self, outputs: int, *, one: bool) -> None:
         """Cut large batches up, for speed and memory, if the model is seen to allow it."""
@@ -199,13 +216,14 @@ class Objective:
         """The model on fresh copies of its tensors, and copies of the batches, for users' code."""
         place = partial(self.placed, copy=True)
         batches = [map_tensors(place, (batch.inputs, batch.targets)) for batch in self.batches]
+        theta = set(map(id, self._copies))
         with (
-            recording(self._copies),
+            torch.enable_grad(),
             borrowed(self.model, self._by_batch) as pairs,
             seeded_globals(seed, self._generators),
         ):
             for original, copy in pairs:
-                copy.requires_grad_(original.requires_grad)
+                copy.requires_grad_(id(original) in theta)
             yield self.model, batches
 
     def steps(self, total: int) -> Iterable[int]:
@@ -282,7 +300,7 @@ class Objective:
 
 
 def _resolved(
-    loss: str | LossFunction, model: nn.Module, trainable: list[tuple[Tensor, Tensor]]
+    loss: str | LossFunction, model: nn.Module, pairs: list[tuple[Tensor, Tensor]]
 ) -> Loss | None:
     """None for the model's own loss, which has to be learnt from the data."""
     if isinstance(loss, str):
@@ -293,7 +311,7 @@ def _resolved(
             "loss must be 'cross_entropy', 'mse', 'model', a loss module such as "
             f"nn.CrossEntropyLoss(), or a function of (outputs, targets), not {loss!r}"
         )
-    return TorchLoss(loss) if is_torch_loss(loss) else FunctionLoss(loss, model, trainable)
+    return TorchLoss(loss) if is_torch_loss(loss) else FunctionLoss(loss, model, pairs)
 
 
 @contextmanager

@@ -88,6 +88,11 @@ class TorchLoss(Loss):
         require_finite(targets, "the targets")
         return targets.reshape(outputs.shape).double()
 
+    def fits_both_axes(self, logits: Tensor, labels: Tensor) -> bool:
+        """Whether the shapes leave open where the classes lie."""
+        by_class = isinstance(self._module, _BY_CLASS) and not labels.is_floating_point()
+        return by_class and logits.ndim > 2 and len(set(logits.shape[1:])) == 1
+
     def _labels(self, logits: Tensor, labels: Tensor) -> Tensor:
         shapes = [(len(logits), *logits.shape[2:]), tuple(logits.shape[:-1])]
         if labels.shape not in shapes and labels.shape[1:2] == (1,):
