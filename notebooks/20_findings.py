@@ -45,9 +45,8 @@ from flatsharp.sections import LeftOut, open_section
 study, paper = open_section("findings", profile, seeds, out)
 paper.subsets.clear()  # they differ by section, and each section's captions give them
 findings, runs = paper.saved("findings"), paper.saved("runs")
-if findings.empty and runs.empty:
-    raise LeftOut("no notebook has saved its results in this folder; run `flatsharp reproduce`")
-findings = findings if len(findings) else judge("", [])
+if findings.empty:
+    raise LeftOut("no notebook has judged a claim in this folder")
 runs = runs.reindex(columns=[*dict.fromkeys([*runs, "run_id", "outcome", "dataset", "model"])])
 
 # %% [markdown]

@@ -83,5 +83,5 @@ def test_a_number_that_makes_a_sentence_false_stops_the_build_and_names_it(lapto
         chosen = (rows.condition == "sam") & (rows.measure == "relative_flatness")
         rows.loc[chosen, ["effect", "low", "high", "low_alone", "high_alone"]] *= 3
         path.write_bytes(to_csv(rows))
-    with pytest.raises(ValueError, match=r"no longer bear out: “.*SAM"):
+    with pytest.raises(ValueError, match=r"no longer bear out: “.*leaves it unchanged"):
         build_pdf(laptop)
