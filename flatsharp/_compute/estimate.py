@@ -65,7 +65,7 @@ def announce(
 def _duration(seconds: float) -> str:
     minutes = seconds / 60
     if minutes < 2:
-        return f"{max(seconds, 1):.0f} seconds"
+        return f"{max(seconds, 10):.0f} seconds"  # a worker takes that long to start
     return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
 
 

@@ -1,4 +1,8 @@
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -79,3 +83,23 @@ def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, mo
     assert "install latexmk" in capsys.readouterr().out
     assert set(read_csv(out / "findings.csv").claim) == {"C3", "C4"}
     assert not (out / "paper.pdf").exists()
+
+
+def test_a_regulariser_that_misses_the_last_rung_is_compared_at_a_higher_one(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "stranger" / "parts.py", tmp_path)
+    # With 92% of each label spread over the ten classes, the loss stays above −ln 0.172 = 1.76.
+    (tmp_path / "mine.yaml").write_text(
+        "extends: smoke\nplugins: [parts.py]\nminima: {rungs: [2.25, 1.5]}\nconditions:\n"
+        "  smooth: {set: {criterion: smoothed, criterion_options: {share: 0.92}}}\n"
+        "  asam: {set: {rho: 0.5, adaptive: true}}\n"
+    )
+    command = "reproduce --profile mine.yaml --only equal_loss -p conditions smooth,asam --jobs 1"
+    subprocess.run(
+        [sys.executable, "-m", "flatsharp", *command.split(), "--out", "out"], check=True
+    )
+    effects = read_csv(tmp_path / "out" / "tables" / "equal_loss_effects.csv")
+    assert effects.groupby("condition").rung.max().to_dict() == {"asam": 1.5, "smooth": 2.25}
+    assert list(effects.condition[effects.measure == "hessian_trace"]) == ["asam"]
+    assert set(read_csv(tmp_path / "out" / "runs.csv").condition) == {"baseline", "smooth", "asam"}
+    caption = (tmp_path / "out" / "tables" / "equal_loss_effects.tex").read_text()
+    assert "Smooth is compared at a loss of 2.25" in caption
