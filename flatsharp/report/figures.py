@@ -111,7 +111,7 @@ def plot_conditions(runs: pd.DataFrame, measures: Sequence[str], columns: int = 
     for axes, measure in zip(all_axes, measures, strict=True):
         for place, (condition, group) in enumerate(runs.groupby("condition", sort=False)):
             offsets = np.linspace(-0.3, 0.3, len(group) + 2)[1:-1]
-            look = style(condition) | {"linestyle": "", "alpha": 0.75, "markeredgewidth": 0}
+            look: Any = style(condition) | {"linestyle": "", "alpha": 0.75, "markeredgewidth": 0}
             axes.plot(place + offsets, group[measure], **look)
             if len(present := group[measure].dropna()):
                 axes.hlines(present.median(), place - 0.35, place + 0.35, "0.4", linewidth=0.8)
