@@ -67,12 +67,9 @@ for claim in claims:
     for measure, cells in own.groupby("measure", sort=False):
         ends = cells.dropna(subset="effect").sort_values("effect").assign(note="")
         tally = ", ".join(f"{name} {n}" for name, n in cells.finding.value_counts().items())
-        least, most = (
-            in_words(ends[:1]) if len(ends) else "–",
-            in_words(ends[1:][-1:]) if len(ends) > 1 else "",
-        )
-        rows.append((claim, CLAIMS.get(claim, ""), label(measure), tally, least, most))
-table = pd.DataFrame(rows, columns=["id", "claim", "measure", "findings", "least", "greatest"])
+        sizes = "; ".join(in_words(end) for end in (ends[:1], ends[1:][-1:]) if len(end)) or "–"
+        rows.append((claim, CLAIMS.get(claim, ""), label(measure), tally, sizes))
+table = pd.DataFrame(rows, columns=["id", "claim", "measure", "findings", "least_and_greatest"])
 table["claim"] = table.claim.where(~table.id.duplicated(), "")
 outcomes = runs.drop_duplicates("run_id").outcome
 caption = (
@@ -83,7 +80,7 @@ caption = (
     "their loss."
 )
 for note, own in findings.groupby("note", sort=False):
-    caption += f" No finding in {', '.join(own.claim.unique())} where {note}."
+    caption += f" Comparisons of {', '.join(own.claim.unique())} give no finding: {note}."
 paper.table("findings", table, caption)
 
 figure, (axes,) = panels(1, height=0.6 + 0.16 * len(claims))

@@ -48,7 +48,6 @@ random_labels:
   epochs: 40
 decision_boundaries:
   seeds: 0-2
-  epochs: 100
 curvature:
   seeds: 0-4
 controls:

@@ -15,7 +15,7 @@ from flatsharp.report.text import MISSING, latex, mean_and_error, number, read_c
 from flatsharp.report.words import NOT_CONVERGED, notes_on, with_interval
 
 # In characters: a line of the PDF, a line of a heading, and a column whose text wraps.
-LINE, HEADING, WRAPPED = 122, 12, 36
+LINE, HEADING, WRAPPED = 118, 12, 36
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,11 @@ class Table:
             for name, cells in self.shown.items()
         }
         keys, rest = list(widths)[: self.left], list(widths)[self.left :]
-        room = max(LINE - sum(widths[key] for key in keys), WRAPPED)
-        count = max(1, math.ceil(sum(widths[name] for name in rest) / room))
-        step = max(1, math.ceil(len(rest) / count))
-        panels = [keys + rest[start : start + step] for start in range(0, max(1, len(rest)), step)]
+        for count in range(1, len(rest) + 2):
+            step = math.ceil(len(rest) / count) or 1
+            panels = [keys + rest[start : start + step] for start in range(0, len(rest) or 1, step)]
+            if all(sum(widths[name] for name in panel) <= LINE for panel in panels):
+                break
         return "".join(self._panel(self.shown[columns]) for columns in panels)
 
     def _panel(self, shown: pd.DataFrame) -> str:
