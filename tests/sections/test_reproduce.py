@@ -92,7 +92,8 @@ def test_runs_csv(smoke):
     reliability = ["train_accuracy", "test_accuracy", "generalisation_gap", "ece", "disagreement"]
     others = ["corruption_accuracy", "adversarial_accuracy_8", "relative_flatness_summed"]
     assert len(main) == 12
-    assert main[[*MEASURES, *reliability, *others]].notna().all(axis=None)
+    measures = [name for name in MEASURES if name != "uncertainty"]  # `full_scale` takes that one
+    assert main[[*measures, *reliability, *others]].notna().all(axis=None)
 
 
 def test_the_minima_are_at_their_rungs_and_the_findings_are_of_them(smoke):
