@@ -17,7 +17,7 @@ lab: $(READY)
 	$(BIN)/jupyter lab --config=notebooks/.lab/config.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slurm: $(READY)
 	tests/slurm/cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm

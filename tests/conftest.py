@@ -22,6 +22,11 @@ settings.load_profile("seeded")
 REAL_DATA = Path(os.environ.get("FLATSHARP_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest file first, so that neither worker waits for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_reproduce.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     """Keep every test away from the user's store, data and cache, and from the network."""
