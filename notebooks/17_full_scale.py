@@ -32,7 +32,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from flatsharp.report import describe, legend, measure_axis, panels, published, style
+from flatsharp.report import describe, label, legend, measure_axis, panels, published, style
 from flatsharp.sections import LeftOut, open_section
 from flatsharp.training import RunSpec
 
@@ -135,7 +135,8 @@ if len(ends):
 # %%
 sweep = published("rho_sweep").query("rho > 0 and rho != 0.05")
 theirs = pd.concat([published("training").query("dataset == 'cifar10'"), sweep])
-figure, (axes,) = panels(1, height=2.8)
+paper.csv("tables/full_scale_published.csv", table3.reset_index().drop(columns="seed"))
+figure, (axes,) = panels(1, height=2.4)
 for (name, _), own in runs.groupby(["condition", "seed"], sort=False):
     look = style(name)
     axes.plot(
@@ -153,15 +154,18 @@ for which, measure in {"x": "fisher_rao", "y": "relative_flatness_summed"}.items
 legend(figure)
 caption = (
     "Our ladders as lines, and the paper's eight published settings as open marks, under its "
-    f"convention of summing relative flatness over batches. {describe(runs)}."
+    "convention of summing relative flatness over batches. Its SAM is at six radii. "
+    f"{describe(runs)}."
 )
 paper.figure("full_scale", figure, caption)
 
 # %% [markdown]
 # ## The answer
 #
-# These four expectations are older than the runs at seed 0. They are meant for the rung 0.01; runs
-# that have not got there are compared at the lowest rung that they share, and decide nothing.
+# These four expectations are older than the runs at seed 0, but a trial of the baseline at seed 100
+# also came before those runs. F1 to F3 are meant for the rung 0.01: runs that have not got there
+# are compared at the lowest rung that they share, and decide nothing. F4 is interpolated in
+# logarithms, and needs a rung on each side of the published norm.
 #
 # | id | expectation |
 # |---|---|
@@ -190,12 +194,17 @@ rows = [
     ("F1", "baseline less published, points", lowest, off, abs(off) <= 2),
     ("F2", "SAM less baseline, points", both, gain, gain >= claimed / 2),
     ("F3", "SAM over baseline, flatness", both, ratio, 1 / 1.25 <= ratio <= 1.25),
-    ("F4", "baseline over published, flatness", lowest, share, share >= 0.5),
+    ("F4", "baseline over published, flatness", np.nan, share, share >= 0.5),
 ]
 expected = pd.DataFrame(rows, columns=["id", "quantity", "rung", "value", "met"])
 decided = expected.value.notna() & ((expected.rung == min(settings.rungs)) | (expected.id == "F4"))
 expected["met"] = expected.met.map({True: "met", False: "not met"}).where(decided, "not decided")
 note = "One seed, so there are no intervals."
+reached = first.groupby("condition").rung.min()
+for name, rung in reached[reached > min(settings.rungs)].items():
+    note += f" {label(name)} has no rung under {rung:g}."
+if absent := [label(name) for name in settings.conditions if name not in reached]:
+    note += f" There is no result for: {', '.join(absent)}."
 if runs.train_examples.max() < 50_000:
     note += " These runs are far smaller than the paper's, and say nothing about it."
 paper.table("full_scale_expectations", expected, f"The four expectations. {note}")

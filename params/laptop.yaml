@@ -1,14 +1,14 @@
 # Subsets of the real data sets and narrow networks, sized for a night on two cores in float32.
 # Each model's subset, epochs and rate were chosen so that its baseline (at seed 100) fits its
 # training set in about two minutes. No measure of sharpness or test accuracy entered that choice.
-description: narrow networks on subsets of real images
+description: mostly narrow networks on subsets of real images
 caveat: >-
-  Outside the study of minima, the networks are an eighth of the paper's width (the ViT a
-  sixteenth), and augmented runs do not fit their training set. All train on a small part of each
-  data set. Tiny ImageNet is scaled to 32 pixels and trained from scratch, where the paper starts
-  from ImageNet weights. With five to ten images a class, the runs on Tiny ImageNet, and VGG-19 and
-  the ViT on CIFAR-100, say little about generalisation. The CIFAR-100 subsets hold one image under
-  two labels, so the best possible fit gets one wrong.
+  Outside the section at full scale, every network trains on a small part of its data set. Outside
+  the study of minima too, the networks are an eighth of the paper's width (the ViT a sixteenth),
+  and augmented runs do not fit their training set. Tiny ImageNet is scaled to 32 pixels and trained
+  from scratch, where the paper starts from ImageNet weights. With five to ten images a class, the
+  runs on Tiny ImageNet, and VGG-19 and the ViT on CIFAR-100, say little about generalisation. The
+  CIFAR-100 subsets hold one image under two labels, so the best possible fit gets one wrong.
 
 shipped: true
 seeds: 0-1
@@ -109,4 +109,4 @@ full_scale:
           momentum: 0.9
           rho: 0.05
           sam_batch_norm: both_passes
-          precision: bfloat16
+          precision: float32  # the shipped run is from a processor without bfloat16

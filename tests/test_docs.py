@@ -30,11 +30,15 @@ def test_the_readmes_results_are_the_saved_ones():
     findings = read_csv(LAPTOP / "findings.csv").groupby("claim").effect.max()
     sweeps = read_csv(LAPTOP / "tables" / "minima_sweeps.csv").set_index(["measure", "condition"])
     noise, radius = sweeps.effect["test_accuracy"][["label_noise=1", "rho=0.1"]]
+    full = read_csv(LAPTOP / "tables" / "full_scale.csv").set_index(["condition", "rung"])
+    expected = read_csv(LAPTOP / "tables" / "full_scale_expectations.csv").set_index("id")
     assert re.findall(r"\*\*([\d.]+)", PAGES[0].read_text()) == [
         f"{findings['C3']:.0f}",
         f"{findings['C17']:.1f}",
         f"{-100 * noise:.0f}",
         f"{100 * radius:.0f}",
+        f"{100 * full.test_accuracy['baseline', 0.01]:.1f}",
+        f"{expected.value['F4']:.2f}",
     ]
     unchanged = sweeps.loc["relative_flatness"].loc[["label_noise=1", "rho=0.1"]]
     assert unchanged[["low_alone", "high_alone"]].stack().between(1 / 1.25, 1.25).all()

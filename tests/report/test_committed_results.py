@@ -1,5 +1,6 @@
 """What the notebooks computed for `laptop`, computed again from its runs in other ways."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -68,3 +69,19 @@ def test_the_published_effects_and_their_intervals():
 
     half = stats.t.ppf(0.975, 9) * np.log(runs(75.093, 1.693) / runs(34.607, 0.757)).std()
     assert np.log(sharper.high_alone / sharper.effect) == pytest.approx(half, rel=0.02)
+
+
+def test_the_expectations_at_full_scale():
+    ladder = read("tables/full_scale").query("condition == 'baseline'").set_index("rung")
+    assert ladder.loss.to_numpy() == pytest.approx([0.3, 0.1, 0.03, 0.01], rel=1e-4)
+    assert (set(ladder.width), set(ladder.train_examples)) == ({64}, {50_000})
+    found = read("tables/full_scale_expectations").set_index("id").value
+    assert found["F1"] == pytest.approx(100 * ladder.test_accuracy[0.01] - 72.0)
+
+    above = ladder[ladder.fisher_rao > 5.571].iloc[-1]
+    below = ladder[ladder.fisher_rao < 5.571].iloc[0]
+    power = math.log(
+        above.relative_flatness / below.relative_flatness, above.fisher_rao / below.fisher_rao
+    )
+    there = below.relative_flatness * (5.571 / below.fisher_rao) ** power
+    assert found["F4"] == pytest.approx(math.ceil(50_000 / 256) * there / 4971, rel=1e-3)

@@ -33,10 +33,12 @@ def ladder(spec, targets, **options):
 
 
 def test_each_milestone_is_the_run_that_stops_there_alone():
-    spec = DIGITS.replace(augment=True, weight_decay=1e-3)
-    kept = ladder(spec, [9, 2.2, 2.19, 1.8, 1e-9])
+    # Processors round differently and their runs drift apart, so the targets need epochs to spare.
+    data = Images("digits", train_per_class=10)
+    spec = DIGITS.replace(data=data, epochs=24, augment=True, weight_decay=1e-3)
+    kept = ladder(spec, [9, 2.2, 2.19, 1.5, 1e-9])
     assert [run.outcome for run in kept.values()] == ["finished"] * 4 + ["missed_target"]
-    assert kept[9].epochs == 0 < kept[2.2].epochs < kept[1.8].epochs
+    assert kept[9].epochs == 0 < kept[2.2].epochs < kept[1.5].epochs
     for loss, run in kept.items():
         assert same(run, train(spec.replace(stop_at_loss=loss), CPU))
 
