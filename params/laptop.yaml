@@ -109,4 +109,4 @@ full_scale:
           momentum: 0.9
           rho: 0.05
           sam_batch_norm: both_passes
-          precision: float32  # the shipped run is from a processor without bfloat16
+          precision: bfloat16
