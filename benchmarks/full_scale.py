@@ -118,7 +118,7 @@ def run(job: Job, store: Store, out: Store, checkpoint_seconds: float) -> None:
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.full_scale", description=__doc__)
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS[:2])
-    parser.add_argument("--precision", choices=["bfloat16", "float32"], default="float32")
+    parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--to-the-end", action="store_true", help="go on to the 100 epochs")
     parser.add_argument("--toy", action="store_true", help="a tiny network on digits, as a trial")
     parser.add_argument("--store", type=Path, default="runs/full_scale", help="for the weights")

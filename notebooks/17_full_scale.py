@@ -126,6 +126,35 @@ if len(ends):
     paper.table("full_scale_last_epoch", beside[columns], caption)
 
 # %% [markdown]
+# ## Equal loss against equal epochs
+#
+# Each condition beside the baseline of its seed, on clean images. A condition's rows are of one
+# training, so all that differs between them is when the two networks are compared.
+
+# %%
+stages = pd.concat(
+    [
+        runs.assign(compared_at=runs.rung.map("loss {:g}".format)),
+        ends.assign(compared_at=ends.epochs.map("epoch {}".format)),
+    ]
+)
+is_baseline = stages.condition == "baseline"
+pairs = stages[~is_baseline].merge(
+    stages[is_baseline], on=["seed", "compared_at"], suffixes=("", "_baseline")
+)
+if len(pairs):
+    effects = pairs[["condition", "seed", "compared_at"]].assign(
+        loss_ratio=pairs.loss / pairs.loss_baseline,
+        flatness_ratio=pairs.relative_flatness / pairs.relative_flatness_baseline,
+        points_gained=100 * (pairs.test_accuracy - pairs.test_accuracy_baseline),
+    )
+    caption = (
+        "Training loss and relative flatness over the baseline's, and test accuracy less the "
+        f"baseline's. {describe(runs)}."
+    )
+    paper.table("full_scale_effects", effects.astype({"seed": str}), caption)
+
+# %% [markdown]
 # ## Sharpness against confidence
 #
 # The Fisher-Rao norm depends on the predicted probabilities alone, so it stands for confidence,
@@ -137,11 +166,11 @@ sweep = published("rho_sweep").query("rho > 0 and rho != 0.05")
 theirs = pd.concat([published("training").query("dataset == 'cifar10'"), sweep])
 paper.csv("tables/full_scale_published.csv", table3.reset_index().drop(columns="seed"))
 figure, (axes,) = panels(1, height=2.4)
-for (name, _), own in runs.groupby(["condition", "seed"], sort=False):
-    look = style(name)
-    axes.plot(
-        own.fisher_rao, own.relative_flatness_summed, **look | {"label": f"{look['label']}, here"}
-    )
+for (name, _), own in stages.groupby(["condition", "seed"], sort=False):
+    look, ladder = style(name), own[own.rung.notna()]
+    axes.plot(own.fisher_rao, own.relative_flatness_summed, ":", **look | {"label": None})
+    look["label"] += ", here"
+    axes.plot(ladder.fisher_rao, ladder.relative_flatness_summed, **look)
 for name, own in theirs.groupby("condition", sort=False):
     look = style(name) | {"linestyle": "", "markerfacecolor": "none", "markersize": 7}
     axes.plot(
@@ -150,12 +179,12 @@ for name, own in theirs.groupby("condition", sort=False):
         **look | {"label": f"{look['label']}, published"},
     )
 for which, measure in {"x": "fisher_rao", "y": "relative_flatness_summed"}.items():
-    measure_axis(axes, which, measure, pd.concat([runs[measure], theirs[measure]]))
+    measure_axis(axes, which, measure, pd.concat([stages[measure], theirs[measure]]))
 legend(figure)
 caption = (
-    "Our ladders as lines, and the paper's eight published settings as open marks, under its "
-    "convention of summing relative flatness over batches. Its SAM is at six radii. "
-    f"{describe(runs)}."
+    "Our ladders as lines, dotted on to the last epoch, and the paper's eight published settings "
+    "as open marks, under its convention of summing relative flatness over batches. Its SAM is at "
+    f"six radii. {describe(runs)}."
 )
 paper.figure("full_scale", figure, caption)
 

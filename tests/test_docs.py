@@ -30,15 +30,18 @@ def test_the_readmes_results_are_the_saved_ones():
     findings = read_csv(LAPTOP / "findings.csv").groupby("claim").effect.max()
     sweeps = read_csv(LAPTOP / "tables" / "minima_sweeps.csv").set_index(["measure", "condition"])
     noise, radius = sweeps.effect["test_accuracy"][["label_noise=1", "rho=0.1"]]
-    full = read_csv(LAPTOP / "tables" / "full_scale.csv").set_index(["condition", "rung"])
-    expected = read_csv(LAPTOP / "tables" / "full_scale_expectations.csv").set_index("id")
+    full = read_csv(LAPTOP / "tables" / "full_scale_effects.csv")
+    full = full.set_index(["condition", "compared_at"])
+    level = full.loc[[("sam", "loss 0.01"), ("augment", "loss 0.03")]]
     assert re.findall(r"\*\*([\d.]+)", PAGES[0].read_text()) == [
         f"{findings['C3']:.0f}",
         f"{findings['C17']:.1f}",
         f"{-100 * noise:.0f}",
         f"{100 * radius:.0f}",
-        f"{100 * full.test_accuracy['baseline', 0.01]:.1f}",
-        f"{expected.value['F4']:.2f}",
+        f"{full.flatness_ratio['sam', 'epoch 100']:.1f}",
+        f"{full.flatness_ratio['augment', 'epoch 100']:.0f}",
+        *map("{:.2f}".format, level.flatness_ratio),
+        *map("{:.1f}".format, level.points_gained),
     ]
     unchanged = sweeps.loc["relative_flatness"].loc[["label_noise=1", "rho=0.1"]]
     assert unchanged[["low_alone", "high_alone"]].stack().between(1 / 1.25, 1.25).all()

@@ -1,5 +1,6 @@
 """What the notebooks computed for `laptop`, computed again from its runs in other ways."""
 
+import json
 import math
 from pathlib import Path
 
@@ -77,6 +78,9 @@ def test_the_expectations_at_full_scale():
     assert (set(ladder.width), set(ladder.train_examples)) == ({64}, {50_000})
     found = read("tables/full_scale_expectations").set_index("id").value
     assert found["F1"] == pytest.approx(100 * ladder.test_accuracy[0.01] - 72.0)
+    sam = read("tables/full_scale").query("condition == 'sam' and rung == 0.01").iloc[0]
+    assert found["F2"] == pytest.approx(100 * (sam.test_accuracy - ladder.test_accuracy[0.01]))
+    assert found["F3"] == pytest.approx(sam.relative_flatness / ladder.relative_flatness[0.01])
 
     above = ladder[ladder.fisher_rao > 5.571].iloc[-1]
     below = ladder[ladder.fisher_rao < 5.571].iloc[0]
@@ -85,3 +89,33 @@ def test_the_expectations_at_full_scale():
     )
     there = below.relative_flatness * (5.571 / below.fisher_rao) ** power
     assert found["F4"] == pytest.approx(math.ceil(50_000 / 256) * there / 4971, rel=1e-3)
+
+
+def test_the_effects_at_full_scale_are_those_of_the_records():
+    found = {}
+    for folder in (LAPTOP / "records" / "runs").iterdir():
+        spec = json.loads((folder / "run.json").read_text())["spec"]
+        stage = f"loss {spec['stop_at_loss']}" if spec["stop_at_loss"] else "epoch 100"
+        for path in folder.glob("measures/*.json"):
+            record = json.loads(path.read_text())
+            if "augmentation" not in record["view"] and not record["options"].get("centred"):
+                split = record["view"].get("split", "train")
+                found[spec["name"], stage, record["measure"], split] = record["value"]
+
+    effects = read("tables/full_scale_effects")
+    assert len(effects) >= 10
+    for row in effects.itertuples():
+        (loss, flatness, accuracy), control = (
+            [
+                found[name, row.compared_at, *asked]
+                for asked in [
+                    ("loss", "train"),
+                    ("relative_flatness", "train"),
+                    ("accuracy", "test"),
+                ]
+            ]
+            for name in (row.condition, "baseline")
+        )
+        assert row.loss_ratio == pytest.approx(loss / control[0])
+        assert row.flatness_ratio == pytest.approx(flatness / control[1])
+        assert row.points_gained == pytest.approx(100 * (accuracy - control[2]))

@@ -88,8 +88,8 @@ def test_the_rungs_keep_their_ids():
     assert {spec.run_id for spec in job.specs} == ids
 
 
-@pytest.mark.parametrize("profile", ["laptop", "paper"])
-def test_it_asks_for_what_the_notebook_asks_for(profile, monkeypatch):
+@pytest.mark.parametrize(("profile", "precision"), [("laptop", "bfloat16"), ("paper", "float32")])
+def test_it_asks_for_what_the_notebook_asks_for(profile, precision, monkeypatch):
     def keys(jobs):
         runs = (each for job in merge(jobs) for each in job.each)
         return {each.spec.run_id: {p.key(each.spec) for p in each.probes} for each in runs}
@@ -102,7 +102,7 @@ def test_it_asks_for_what_the_notebook_asks_for(profile, monkeypatch):
             if not wanted:
                 exec(f"#{cell}", scope)
                 scope.update(profile=profile, train=True)
-    jobs = [full_scale.job_of(full_scale.FULL, c, "float32", True) for c in full_scale.CONDITIONS]
+    jobs = [full_scale.job_of(full_scale.FULL, c, precision, True) for c in full_scale.CONDITIONS]
     ours = [each for job in jobs for each in job.each]
     assert keys(ours) == keys(wanted)
     assert len(keys(ours)) == 20
