@@ -15,7 +15,7 @@
 # CIFAR-10, down the ladder of [methods](00_methods.ipynb). The published errors put the spread
 # between seeds at 0.6 points of accuracy and a tenth of the sharpness, so we train one seed, which
 # gets no interval. `laptop` shows the shipped runs and never trains them; `paper` trains them; the
-# other profiles run a toy.
+# other profiles run a toy. The shipped `augment_sam` was stopped before its last epoch.
 
 # %% tags=["parameters"]
 profile = "laptop"  # a name, a YAML file, or a mapping with `extends`
