@@ -13,9 +13,10 @@ from flatsharp.locations import WORDS
 from flatsharp.report.folder import Folder
 from flatsharp.report.template import fill
 
+MOST_PASSES = 8
 CYRILLIC_PACKAGES = "texlive-lang-cyrillic cm-super-minimal"
 HOW_TO_GET_LATEX = (
-    "the PDF needs LaTeX: install latexmk and TeX Live (on Debian: apt-get install latexmk "
+    "the PDF needs LaTeX: install TeX Live (on Debian: apt-get install "
     "texlive-latex-recommended texlive-fonts-recommended lmodern; for Cyrillic, also "
     f"{CYRILLIC_PACKAGES})"
 )
@@ -36,7 +37,7 @@ def build_pdf(folder: Folder) -> Path:
     folder.check("results/", "tables/", "figures/", "text/")
     if whole:  # only the manuscript reads them
         folder.check_merged()
-    if not (shutil.which("latexmk") and shutil.which("pdflatex")):
+    if not shutil.which("pdflatex"):
         raise NoLatexError(HOW_TO_GET_LATEX)
     with tempfile.TemporaryDirectory() as name:  # so that any path will do
         scratch = Path(name)
@@ -45,19 +46,12 @@ def build_pdf(folder: Folder) -> Path:
             if (folder.path / kind).is_dir():
                 shutil.copytree(folder.path / kind, scratch / kind)
         _list_letters(scratch)
-        command = ["latexmk", "-pdf", "-no-shell-escape", "-interaction=nonstopmode"]
-        done = subprocess.run(
-            [*command, "-halt-on-error", "paper.tex"],
-            cwd=scratch,
-            env=os.environ | {"max_print_line": "1000"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
+        done = _typeset(scratch)
         log = folder.path / "paper.log"
         if done.returncode:
             write_atomically(log, done.stdout + done.stderr)
             lines = done.stdout.decode(errors="replace").splitlines()
-            cause = next((line[2:] for line in lines if line.startswith("! ")), "latexmk failed")
+            cause = next((line[2:] for line in lines if line.startswith("! ")), "LaTeX failed")
             if ".sty' not found" in cause or "not loadable" in cause:
                 raise NoLatexError(f"{HOW_TO_GET_LATEX}; {cause}")
             raise ValueError(f"the PDF did not build ({cause}); see {log}")
@@ -71,6 +65,27 @@ def build_pdf(folder: Folder) -> Path:
             stacklevel=2,
         )
     return folder.path / "paper.pdf"
+
+
+def _typeset(scratch: Path) -> subprocess.CompletedProcess[bytes]:
+    """Run LaTeX until it fails, or its references and the tables' widths have settled.
+
+    latexmk can stop too soon where a pass takes under a second, and leave columns out of line.
+    """
+    command = ["pdflatex", "-no-shell-escape", "-interaction=nonstopmode", "-halt-on-error"]
+    earlier = None
+    for _ in range(MOST_PASSES):
+        done = subprocess.run(
+            [*command, "paper.tex"],
+            cwd=scratch,
+            env=os.environ | {"max_print_line": "1000"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode or (latest := (scratch / "paper.aux").read_bytes()) == earlier:
+            return done
+        earlier = latest
+    raise ValueError(f"the PDF's references still change after {MOST_PASSES} passes of LaTeX")
 
 
 def _list_letters(scratch: Path) -> None:

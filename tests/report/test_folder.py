@@ -150,7 +150,7 @@ def test_a_caption_names_the_subsets_of_its_own_measures(folder):
 def test_without_latex_the_error_says_how_to_get_it(folder, monkeypatch):
     save(folder, "training", ["table"])
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(NoLatexError, match="apt-get install latexmk"):
+    with pytest.raises(NoLatexError, match="apt-get install texlive"):
         build_pdf(folder)
 
 

@@ -80,7 +80,7 @@ def test_own_images_under_an_awkward_name_and_without_latex(tmp_path, capsys, mo
 
     monkeypatch.setenv("PATH", "")
     assert main([*command, "findings"]) == 0
-    assert "install latexmk" in capsys.readouterr().out
+    assert "install TeX Live" in capsys.readouterr().out
     assert set(read_csv(out / "findings.csv").claim) == {"C3", "C4"}
     assert not (out / "paper.pdf").exists()
 

@@ -130,7 +130,7 @@ def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
 
 
 @pytest.mark.skipif(
-    not (shutil.which("latexmk") and shutil.which("pdftotext")), reason="needs LaTeX and pdftotext"
+    not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs LaTeX and pdftotext"
 )
 def test_the_pdf_rebuilds_from_the_saved_results_alone(smoke, command, tmp_path):
     copy = shutil.copytree(smoke.out, tmp_path / "paper" / "smoke")
@@ -190,7 +190,7 @@ def test_a_strangers_project_runs_against_the_wheel(smoke, command, tmp_path):
     assert list(runs.condition[:5]) == ["baseline", "augment", "smoothed", "rmsprop", "rmsprop_sam"]
     assert runs.margin.nunique() == len(runs) == 10
     assert "margin" in read_csv(out / "tables" / "training_moons_tiny.csv")
-    if shutil.which("latexmk") and shutil.which("pdftotext"):
+    if shutil.which("pdflatex") and shutil.which("pdftotext"):
         text = " ".join(
             subprocess.check_output(["pdftotext", out / "paper.pdf", "-"], text=True).split()
         )

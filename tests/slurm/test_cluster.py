@@ -204,7 +204,7 @@ def test_a_strangers_project_runs_from_a_wheel(tmp_path):
     assert set(means.index) == {"baseline", "augment", "smoothed", "rmsprop", "rmsprop_sam"}
     assert table.set_index("condition").margin.to_dict() == pytest.approx(means.to_dict())
 
-    if not (shutil.which("latexmk") and shutil.which("pdftotext")):
+    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         pytest.skip("all but the PDF passed: that needs LaTeX and pdftotext")
     run("paper")
     text = subprocess.check_output(["pdftotext", out / "paper.pdf", "-"], text=True)
