@@ -33,7 +33,7 @@ def test_the_readmes_results_are_the_saved_ones():
     full = read_csv(LAPTOP / "tables" / "full_scale_effects.csv")
     full = full.set_index(["condition", "compared_at"])
     level = full.loc[[("sam", "loss 0.01"), ("augment", "loss 0.03")]]
-    assert re.findall(r"\*\*([\d.]+)", PAGES[0].read_text()) == [
+    assert re.findall(r"\*\*(\d[\d.]*)", PAGES[0].read_text()) == [
         f"{findings['C3']:.0f}",
         f"{findings['C17']:.1f}",
         f"{-100 * noise:.0f}",
