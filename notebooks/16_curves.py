@@ -240,18 +240,35 @@ caption = "Over the grid, each measure's granulated Kendall coefficient with the
 paper.table("curves_grid", effects_table(kendall, ["level", "seeds"]), caption)
 
 # %% [markdown]
+# That coefficient is a mean over the three settings. Here each is varied by itself, which was not
+# pre-specified.
+
+# %%
+by_setting = []
+for varied, measure in product(GRID, SHARPNESS):
+    along_one = granulated_kendall(on_grid[settings.loss], GRID, measure, varied=[varied])
+    by_setting.append(judge("", [along_one]).assign(varied=varied))
+table = effects_table(pd.concat(by_setting), ["varied", "seeds"])
+caption = f"Kendall's coefficient with the gap at a loss of {settings.loss:g}, for each setting."
+paper.table("curves_grid_settings", table, caption)
+
+# %% [markdown]
 # The plain rank correlation with test accuracy is not pre-specified. We take it over the means of
-# the grid's settings, and over those of the conditions.
+# the grid's settings. We also take it over those of the conditions, and there at equal confidence,
+# since not all of them reach the loss.
 
 # %%
 correlations = []
-families = {"grid": on_grid[settings.loss], "conditions": at_loss.query("condition != @NOISE")}
-for family, values in families.items():
+regularised = at_confidence.query("condition != @NOISE")
+for family, values in {"grid": on_grid[settings.loss], "conditions": regularised}.items():
     for measure in [*SHARPNESS, "relative_flatness_centred"]:
         means = values.groupby("condition")[[measure, "test_accuracy"]].mean().dropna()
-        row = {"over": family, "measure": measure, "level": settings.loss, "points": len(means)}
+        row = {"over": family, "measure": measure, "points": len(means)}
         correlations.append(row | {"correlation": means.corr("spearman").iloc[0, 1]})
-caption = f"Spearman's rank correlation with test accuracy, at a loss of {settings.loss:g}."
+caption = (
+    f"Spearman's rank correlation with test accuracy: over the grid at a loss of {settings.loss:g},"
+    f" and over the conditions at an uncertainty of {settings.uncertainty:g}."
+)
 paper.table("curves_correlations", pd.DataFrame(correlations), caption, digits=2)
 
 # %% [markdown]
@@ -261,7 +278,6 @@ paper.table("curves_correlations", pd.DataFrame(correlations), caption, digits=2
 # there. A claim with several comparisons is judged by intervals that hold jointly.
 
 # %%
-regularised = at_confidence.query("condition != @NOISE")
 c23 = judge("C23", stages.comparisons(regularised, "relative_flatness"), planned=True)
 c24 = judge("C24", stages.comparisons(regularised, "gauss_newton_trace"), planned=True)
 kendall_of_trace = granulated_kendall(on_grid[settings.loss], GRID, "gauss_newton_trace")

@@ -141,6 +141,9 @@ caption = (
 table = pd.DataFrame(rows, columns=["condition", "source", *TABLE_3])
 paper.table("full_scale_last_epoch", table, caption)
 
+how_well_fitted = ends.groupby("condition", sort=False)[["loss", "train_accuracy"]].mean()
+paper.csv("tables/full_scale_fit.csv", how_well_fitted.reset_index())
+
 # %% [markdown]
 # ## Equal epochs, equal loss and equal confidence
 #
@@ -170,11 +173,11 @@ if len(shown):
 # time when that was as uncertain. With several seeds, we take the lowest level that all reach.
 
 # %%
-final = []
+final, final_levels = [], {}
 for name in ends.condition[ends.condition != "baseline"].unique():
     pair = [name, "baseline"]
-    level = ends.uncertainty[ends.condition.isin(pair)].max()
-    at_the_end = stages.values("uncertainty", level)
+    final_levels[name] = ends.uncertainty[ends.condition.isin(pair)].max()
+    at_the_end = stages.values("uncertainty", final_levels[name])
     final.append(stages.effects(at_the_end[at_the_end.condition.isin(pair)], MEASURES))
 if final:
     table = effects_table(pd.concat(final), ["condition", "level"])
@@ -200,9 +203,40 @@ columns = ["measure", "condition", "seeds", "ratio", "confidence", "rest"]
 paper.table("full_scale_factors", split[columns], caption)
 
 # %% [markdown]
+# Few seeds give no interval, so here are the ratios of relative flatness seed by seed.
+
+
+# %%
+def over_baseline(rows: pd.DataFrame, condition: str, measure: str) -> pd.Series:
+    """For each seed, a condition's value of a measure over the baseline's."""
+    by_seed = rows.pivot(index="seed", columns="condition", values=measure)
+    return by_seed[condition] / by_seed["baseline"]
+
+
+seed_by_seed = []
+for name, level in final_levels.items():
+    at_the_end = stages.values("uncertainty", level)
+    early = values["uncertainty", UNCERTAINTY]
+    ratios = {
+        "ratio": over_baseline(after_epochs, name, "relative_flatness"),
+        "confidence": over_baseline(after_epochs, name, "uncertainty"),
+        "at_final_uncertainty": over_baseline(at_the_end, name, "relative_flatness"),
+        "at_fixed_uncertainty": over_baseline(early, name, "relative_flatness"),
+    }
+    seed_by_seed.append(pd.DataFrame(ratios).dropna(how="all").reset_index().assign(condition=name))
+if seed_by_seed:
+    table = pd.concat(seed_by_seed).astype({"seed": str})[["condition", "seed", *ratios]]
+    caption = (
+        f"Relative flatness over the baseline's, seed by seed: the ratio at epoch {LAST_EPOCH}, "
+        "the part of it that is confidence, and the ratio at equal uncertainty. That is taken at "
+        f"the lowest level that all runs of both reach, and at the fixed level of {UNCERTAINTY}."
+    )
+    paper.table("full_scale_seeds", table, caption)
+
+# %% [markdown]
 # ## What we expected
 #
-# These expectations were written down before these runs, but most are no tests. Earlier runs of
+# These expectations were written down before these runs, but most are weak tests. Earlier runs of
 # seed 0, whose logits were scaled, had met F1 to F4 and suggested F6 and F7. F8 follows the small
 # networks, and nothing was known of F5. An expectation is *not decided* if a run that it needs is
 # missing, or does not get to its level.

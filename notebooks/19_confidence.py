@@ -27,15 +27,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 from scipy import stats
 
 from flatsharp.report import (
     SHARPNESS,
     Stages,
-    against_controls,
     condition_label,
     describe,
-    judge,
+    effects_table,
     label,
     legend,
     measure_axis,
@@ -46,7 +46,7 @@ from flatsharp.report import (
 from flatsharp.sections import LeftOut, open_section
 
 study, paper = open_section("confidence", profile, seeds, out)
-saved, full_scale, curves, minima = map(paper.saved, ("runs", "full_scale", "curves", "minima"))
+saved, full_scale, curves = map(paper.saved, ("runs", "full_scale", "curves"))
 has_main_table = "training" in set(saved.notebook)
 if not has_main_table and full_scale.empty and curves.empty:
     raise LeftOut("none of `training`, `curves` and `full_scale` has saved its runs in this folder")
@@ -55,15 +55,16 @@ if not has_main_table and full_scale.empty and curves.empty:
 # ## The split, at both scales
 #
 # After the last epoch, each ratio of relative flatness is exactly the ratio of the uncertainties,
-# which we call *confidence*, times the *rest*. Beside that we set the ratio at equal
-# confidence: at the lowest uncertainty that both the condition and the baseline reach. The runs of
-# `minima` have no uncertainty, so without `curves` the small scale is compared at equal loss.
+# which we call *confidence*, times the *rest*. Beside that we set the ratio at equal confidence. It
+# depends on the level, so we give two. One is the uncertainty that was pre-specified for that
+# scale. The other is the *final* one: the highest at which a run of the condition or of the
+# baseline ends. Each run is taken where it first gets to the level.
 
 # %%
 FLATNESS, TRACE, ACCURACY = "relative_flatness", "gauss_newton_trace", "test_accuracy"
 MEASURES = [FLATNESS, TRACE, ACCURACY]
 SCALES = {"full_scale": "Full scale", "curves": "Small scale"}
-LEVEL = study.profile.curves.uncertainty
+PRE_SPECIFIED = {"full_scale": 0.1, "curves": study.profile.curves.uncertainty}
 ladders = {}
 if len(full_scale):
     ladders["full_scale"] = full_scale
@@ -75,36 +76,31 @@ for name, runs in ladders.items():
     stages = Stages(runs, [FLATNESS])
     split = stages.split(stages.values("epoch", runs.epochs.min()), FLATNESS)
     splits[name] = split.dropna(subset="ratio").set_index("condition")
-    ends, matched[name] = runs[runs.rung.isna()], {}
+
+    effects = stages.effects(stages.values("uncertainty", PRE_SPECIFIED[name]), [FLATNESS])
+    found = [effects.assign(which="pre-specified")]
+    ends = runs[runs.rung.isna()]
     for condition in splits[name].index:
         level = ends.uncertainty[ends.condition.isin([condition, "baseline"])].max()
         effects = stages.effects(stages.values("uncertainty", level), [FLATNESS])
-        matched[name][condition] = effects.set_index("condition").effect[condition]
+        found.append(effects[effects.condition == condition].assign(which="final"))
+    matched[name] = pd.concat(found).assign(scale=name)
 
-# %%
-GRID = ["learning_rate", "batch_size", "width"]
-
-
-def names_of(runs: pd.DataFrame) -> pd.Series:
-    """A name for each way to train. In the arms beside the conditions, the setting tells which."""
-    shares = runs.label_noise.map("label_noise={:g}".format)
-    names = runs.condition.mask(runs.arm == "noise", shares)
-    names = names.mask(runs.arm == "radius", runs.rho.map("rho={:g}".format))
-    return names.mask(runs.arm == "grid", "grid " + runs.groupby(GRID).ngroup().astype(str))
+if matched:
+    paper.csv("tables/confidence_matched.csv", effects_table(pd.concat(matched.values())).data)
 
 
-at_equal_loss = judge("", [])
-if len(minima):
-    first_task = (minima.dataset == minima.dataset.iloc[0]) & (minima.model == minima.model.iloc[0])
-    task = minima[first_task & minima.minimum & (minima.arm != "long")]
-    task = task.assign(condition=names_of(task), control="baseline")
-    if (task.condition == "baseline").any():
-        at_equal_loss = judge("", against_controls(task, FLATNESS, "hessian_trace", ACCURACY))
+def ratio_at(scale: str, condition: str, which: str) -> float:
+    """A condition's ratio at the "pre-specified" or the "final" uncertainty."""
+    return matched[scale].set_index(["condition", "which"]).effect[condition, which]
 
 
 # %%
 SMALL = {"fontsize": 7, "handletextpad": 0.4, "labelspacing": 0.25, "borderaxespad": 0.1}
-CIRCLE = {"marker": "o", "linestyle": "", "color": "white", "mec": "black", "markersize": 4.5}
+MARKS = {
+    "pre-specified": {"marker": "o", "color": "white", "mec": "black", "markersize": 5},
+    "final": {"marker": "o", "color": "black", "markersize": 2.5},
+}
 
 
 def times(ratio: float) -> str:
@@ -129,6 +125,7 @@ def draw_trainings(axes: Axes, runs: pd.DataFrame) -> None:
     measure_axis(axes, "y", FLATNESS, runs[FLATNESS])
     axes.set(xlabel="Uncertainty on the training set", ylabel="Sharpness (relative flatness)")
     keys = [Line2D([], [], linewidth=0.7, **style(name)) for name in ends.condition.unique()]
+    keys.sort(key=lambda key: -len(key.get_label()))  # the room above the path narrows downwards
     axes.legend(handles=keys, loc="upper left", **SMALL)
 
 
@@ -144,72 +141,49 @@ def draw_the_two_ratios(axes: Axes, runs: pd.DataFrame, split: pd.DataFrame) -> 
     axes.annotate(f"×{times(sharpest.ratio)}", (far_x, np.sqrt(y * far_y)), (-2, -6), **beside)
 
 
-def rows_of_ratios(axes: Axes, conditions: list[str]) -> None:
-    """Name a row for each condition, over a logarithmic axis of ratios."""
-    names = [condition_label(name).replace(" + ", "\n+ ") for name in conditions]
-    axes.set_yticks(range(len(conditions)), names)
+def draw_split(axes: Axes, scale: str, conditions: list[str]) -> None:
+    """For each condition: a bar for each factor, and marks for the ratios at equal confidence."""
+    beside = {"textcoords": "offset points", "size": 7}
+    for name, row in splits[scale].iterrows():
+        place = conditions.index(name)
+        axes.barh(place, row.confidence - 1, 0.22, left=1, color="0.75")
+        # Thinner, since a rest under 1 runs back over the first bar.
+        axes.barh(place, row.ratio - row.confidence, 0.08, left=row.confidence, color="black")
+        product = f"{times(row.ratio)} = {times(row.confidence)} × {times(row.rest)}"
+        axes.annotate(product, (1, place - 0.11), (2, 0.5), va="bottom", **beside)
+
+        left = pd.Series({which: ratio_at(scale, name, which) for which in MARKS}).dropna()
+        for which, ratio in left.items():
+            axes.plot(ratio, place + 0.28, **MARKS[which])
+        if len(left):
+            text = " and ".join(map(times, left))
+            axes.annotate(text, (max(*left, 1), place + 0.28), (5, -0.5), va="center", **beside)
+
+    axes.use_sticky_edges = False  # or the longest bar ends at the panel's edge
     axes.axvline(1, color="0.6", linewidth=0.6, zorder=0)
-    axes.set(xscale="log", xlabel="Ratio to the baseline", xmargin=0.12)
+    axes.set(xscale="log", xlabel="Ratio to the baseline", xmargin=0.08)
     axes.xaxis.set_major_formatter("×{x:g}")
     axes.minorticks_off()
-    axes.set_ylim(len(conditions) - 0.5, -1.5)  # with room for the legend
+    for place in range(1, len(conditions)):
+        axes.axhline(place - 0.52, color="0.88", linewidth=0.5, zorder=0)
+    axes.set_ylim(len(conditions) - 0.5, -0.55)
+    axes.set_yticks(range(len(conditions)), [])
 
 
-def draw_split(axes: Axes, split: pd.DataFrame, left: dict[str, float]) -> None:
-    """For each condition: a bar for each factor, and a circle for the ratio at equal confidence."""
-    for place, (name, row) in enumerate(split.iterrows()):
-        axes.barh(place, row.confidence - 1, 0.24, left=1, color="0.75")
-        # Thinner, since a rest under 1 runs back over the first bar.
-        axes.barh(place, row.ratio - row.confidence, 0.12, left=row.confidence, color="black")
-        product = f"{times(row.ratio)} = {times(row.confidence)} × {times(row.rest)}"
-        axes.annotate(product, (1, place - 0.14), (2, 1), textcoords="offset points", va="bottom")
-        if np.isfinite(left[name]):
-            point = left[name], place + 0.29
-            axes.plot(*point, **CIRCLE)
-            beside = {"textcoords": "offset points", "va": "center"}
-            axes.annotate(f"{left[name]:.2f}", point, (5, -0.5), **beside)
-    axes.use_sticky_edges = False  # or the longest bar ends at the panel's edge
-    rows_of_ratios(axes, list(split.index))
-    keys = [
-        Patch(color="0.75", label="from confidence"),
-        Patch(color="black", label="the rest"),
-        Line2D([], [], label="at equal confidence", **CIRCLE),
-    ]
-    axes.legend(handles=keys, loc="upper right", **SMALL)
-
-
-def draw_equal_loss(axes: Axes, effects: pd.DataFrame, conditions: list[str]) -> None:
-    """For each condition, its ratio by relative flatness and by the Hessian's trace."""
-    looks = {
-        FLATNESS: CIRCLE | {"label": "relative flatness"},
-        "hessian_trace": {"marker": "d", "linestyle": "", "color": "0.4", "label": "Hessian trace"},
-    }
-    for (measure, look), shift in zip(looks.items(), [-0.17, 0.17], strict=True):
-        rows = effects[effects.measure == measure].set_index("condition").reindex(conditions)
-        places = np.arange(len(conditions)) + shift
-        axes.plot(rows.effect, places, **look)
-        ends = rows[["low_alone", "high_alone"]].where(rows.seeds >= 3)
-        axes.hlines(places, ends.low_alone, ends.high_alone, "black", linewidth=0.7, zorder=3)
-        for place, ratio in zip(places, rows.effect, strict=True):
-            offset, side = ((5, -0.5), "left") if ratio > 1 else ((-5, -0.5), "right")
-            beside = {"textcoords": "offset points", "va": "center", "size": 7}
-            axes.annotate(number(ratio, 2), (ratio, place), offset, ha=side, **beside)
-    rows_of_ratios(axes, conditions)
-    axes.set_xticks([0.25, 1, 4])
-    axes.margins(x=0.33)
-    axes.set_ylim(len(conditions) - 0.5, -1.7)
-    axes.legend(loc="upper right", facecolor="white", edgecolor="white", frameon=True, **SMALL)
+def explain_the_marks(figure: Figure) -> None:
+    """A legend under the figure, for the bars and the marks of `draw_split`."""
+    keys = [Patch(color="0.75", label="from confidence"), Patch(color="black", label="the rest")]
+    for which, look in MARKS.items():
+        keys.append(Line2D([], [], linestyle="", label=f"at the {which} uncertainty", **look))
+    figure.legend(handles=keys, loc="outside lower right", ncols=4, columnspacing=1.2, **SMALL)
 
 
 # %%
 if ladders:
-    regularised = []
-    if len(at_equal_loss) and "curves" not in ladders:
-        regularised = task.condition[task.arm == "conditions"].drop_duplicates().tolist()
-        regularised.remove("baseline")
-    count = 1 + len(ladders) + bool(regularised)
-    height = max(2.3, 0.7 * max(map(len, splits.values())))
-    figure, all_axes = panels(count, height=height, width_ratios=[1.25, 0.95, 1][:count])
+    conditions = list(dict.fromkeys(name for split in splits.values() for name in split.index))
+    count = 1 + len(ladders)
+    height = max(2.3, 0.6 * len(conditions))
+    figure, all_axes = panels(count, height=height, width_ratios=[1.45, 1, 1][:count])
 
     largest = next(iter(ladders))
     draw_trainings(all_axes[0], ladders[largest])
@@ -217,37 +191,43 @@ if ladders:
         draw_the_two_ratios(all_axes[0], ladders[largest], splits[largest])
     all_axes[0].set_title(f"a. {SCALES[largest]}, along training")
     for letter, axes, name in zip("bc", all_axes[1:], ladders, strict=False):
-        draw_split(axes, splits[name], matched[name])
+        draw_split(axes, name, conditions)
         axes.set_title(f"{letter}. {SCALES[name]}, epoch {ladders[name].epochs.min()}")
-    if regularised:
-        draw_equal_loss(all_axes[2], at_equal_loss, regularised)
-        all_axes[2].set_title("c. Small scale, equal loss")
+    names = [condition_label(name).replace(" + ", "\n+ ") for name in conditions]
+    all_axes[1].set_yticklabels(names)
+    explain_the_marks(figure)
     caption = (
         "a: Each training, which runs from right to left and is marked at its last epoch. Beside "
         "it: each ratio of relative flatness after the last epoch, as confidence times the rest, "
-        "and the ratio at the lowest uncertainty that both reach. a and b: "
-        f"{describe(ladders[largest])}."
+        f"and the ratio at two levels of equal uncertainty. a and b: {describe(ladders[largest])}."
     )
     paper.figure("confidence", figure, caption)
 
 # %% [markdown]
 # ## Does what is left go with accuracy?
 #
-# Here is every way to train the small networks, each against the baseline of its seed. That takes
-# in the conditions, random labels and the grid of settings.
-
+# Here is every way to train the networks of `curves`, each against the baseline of its seed at
+# equal confidence. That takes in the conditions, random labels and the grid of settings.
 
 # %%
-def against_accuracy(effects: pd.DataFrame, trace: str) -> Figure:
+GRID = ["learning_rate", "batch_size", "width"]
+
+
+def names_of(runs: pd.DataFrame) -> pd.Series:
+    """A name for each way to train. In the arms beside the conditions, the setting tells which."""
+    shares = runs.label_noise.map("label_noise={:g}".format)
+    names = runs.condition.mask(runs.arm == "noise", shares)
+    return names.mask(runs.arm == "grid", "grid " + runs.groupby(GRID).ngroup().astype(str))
+
+
+def against_accuracy(effects: pd.DataFrame) -> Figure:
     """The change in accuracy against the ratio of each measure of sharpness."""
     points = effects.pivot(index="condition", columns="measure", values="effect")
-    figure, all_axes = panels(2, height=2.1)
-    for axes, measure in zip(all_axes, [FLATNESS, trace], strict=True):
+    figure, all_axes = panels(2, height=1.9)
+    for axes, measure in zip(all_axes, [FLATNESS, TRACE], strict=True):
         for name in effects.condition.unique():
             if name.startswith("grid "):
                 look = {"color": "0.65", "marker": ".", "label": "Grid of settings", "zorder": 1}
-            elif name.startswith("rho="):
-                look = style("sam") | {"fillstyle": "none", "label": "SAM, other radii"}
             elif name.startswith("label_noise="):
                 look = style(name) | {"label": "Random labels"}
             else:
@@ -256,32 +236,26 @@ def against_accuracy(effects: pd.DataFrame, trace: str) -> Figure:
             axes.plot(*point, linestyle="", markersize=5, **look)
         axes.axhline(0, color="0.6", linewidth=0.6, zorder=0)
         axes.axvline(1, color="0.6", linewidth=0.6, zorder=0)
-        axes.set_xscale("log", base=2)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=[1, 2, 5]))
         axes.xaxis.set_major_formatter("×{x:g}")
+        axes.minorticks_off()
         axes.set_xlabel(f"{label(measure)}, over the baseline's")
         axes.set_ylabel("Accuracy gained, points")
     legend(figure)
     return figure
 
 
-if at_equal_loss.groupby("measure").effect.count().gt(0).sum() == len(MEASURES):
-    caption = "The minima at equal loss, as means over seeds. Not all have a trace."
-    paper.figure("accuracy", against_accuracy(at_equal_loss, "hessian_trace"), caption)
-
-    points = at_equal_loss.pivot(index="condition", columns="measure", values="effect").dropna()
-    points.loc["baseline"] = {FLATNESS: 1, "hessian_trace": 1, ACCURACY: 0}
-    correlations = points.corr("spearman")[ACCURACY].drop(ACCURACY)
-    ranks = correlations.reset_index(name="rank_correlation").assign(points=len(points))
-    caption = "Rank correlations with accuracy, over the baseline and the points that have a trace."
-    paper.table("accuracy_ranks", ranks, caption)
-
-# %%
 if len(curves):
+    level = PRE_SPECIFIED["curves"]
     stages = Stages(curves.assign(condition=names_of(curves), control="baseline"), MEASURES)
-    effects = stages.effects(stages.values("uncertainty", LEVEL), MEASURES)
+    effects = stages.effects(stages.values("uncertainty", level), MEASURES)
+    arms = dict(zip(names_of(curves), curves.arm, strict=True))
+    with_arms = effects.assign(arm=effects.condition.map(arms))
+    paper.csv("tables/accuracy.csv", effects_table(with_arms).data)
     if effects.effect.notna().any():
-        caption = f"The networks of curves at an uncertainty of {LEVEL:g}, as means over seeds."
-        paper.figure("curves_accuracy", against_accuracy(effects, TRACE), caption)
+        caption = f"The networks of curves at an uncertainty of {level:g}, as means over seeds."
+        paper.figure("accuracy", against_accuracy(effects), caption)
 
 # %% [markdown]
 # ## The main table's network
@@ -343,7 +317,7 @@ for name, split in splits.items():
     if split.empty:
         continue
     scale, condition = SCALES[name].lower(), split.ratio.idxmax()
-    sharpest, left = split.loc[condition], matched[name][condition]
+    sharpest, left = split.loc[condition], ratio_at(name, condition, "final")
     if sharpest.ratio <= 1.25:
         sentences.append(f"No, at {scale}: no condition is sharper by enough to matter.")
         continue
@@ -354,7 +328,7 @@ for name, split in splits.items():
         f"{number(sharpest.rest)} from the rest.",
     ]
     if np.isfinite(left):
-        sentences.append(f"At equal confidence the ratio is {number(left)}.")
+        sentences.append(f"At equal confidence, at the final level, the ratio is {number(left)}.")
 if not sentences:
     sentences.append("These runs cannot say, since only curves and full_scale give the split.")
 if has_main_table:

@@ -88,4 +88,4 @@ points: {test_accuracy: 100, train_accuracy: 100, adversarial_accuracy: 100, ece
 # The sections that the manuscript needs. With any missing, or changed, the PDF is a results report.
 manuscript: [toy_objectives, training, hyperparameter_grid, rho_sweep, random_labels, augmented_sharpness,
   landscapes, decision_boundaries, curvature, controls, conventions, minima, minima_push, minima_sweeps,
-  minima_grid, equal_loss, full_scale, other_tasks, confidence, findings]
+  minima_grid, curves, equal_loss, full_scale, other_tasks, confidence, findings]

@@ -29,18 +29,21 @@ def test_the_readmes_results_are_the_saved_ones():
     split = table("full_scale_split", "condition").loc["relative_flatness"]
     final = table("full_scale_final", "condition").effect["relative_flatness"]
     effects = table("full_scale_effects", "condition", "at", "level").effect
+    small = table("curves_effects", "condition", "at", "level").effect
     assert re.findall(r"\*\*(\d[\d.]*)", PAGES[0].read_text()) == [
-        f"{split.ratio['augment_sam']:.0f}",
-        f"{split.confidence['augment_sam']:.0f}",
-        f"{final['augment_sam']:.2f}",
         f"{split.ratio['augment']:.0f}",
+        f"{split.confidence['augment']:.0f}",
         f"{final['augment']:.1f}",
+        f"{small['relative_flatness', 'augment', 'uncertainty', 0.05]:.1f}",
     ]
-    assert effects["gauss_newton_trace", "sam"].dropna().between(0.15, 0.25).all()
     assert round(effects["relative_flatness", "augment", "uncertainty", 0.1], 1) == 1.2
-    assert effects["relative_flatness", "augment", "loss"].max() < 1.25
-    small = table("minima_effects", "dataset", "condition").effect["relative_flatness", "cifar10"]
-    assert small[["augment", "augment_sam"]].between(1.8, 2.5).all()
+    for scale in (effects, small):
+        assert scale["gauss_newton_trace", "sam"].max() < 0.5
+        for condition in ("sam", "weight_decay", "weight_decay_sam"):
+            assert scale["relative_flatness", condition, "uncertainty"].max() < 1
+    assert max(effects["relative_flatness", "augment", "loss"].max(), final["augment_sam"]) < 1.25
+    assert small["relative_flatness", "augment", "loss"].min() > 1.5
+    assert small["relative_flatness", "augment_sam", "uncertainty"].min() > 1.5
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,9 @@ def sam_alone(runs: pd.DataFrame, controls: pd.DataFrame, *measures: str) -> lis
     return [paired(*pair, measure) for measure in measures for pair in pairs]
 
 
-def granulated_kendall(runs: pd.DataFrame, settings: Sequence[str], measure: str) -> Effect:
+def granulated_kendall(
+    runs: pd.DataFrame, settings: Sequence[str], measure: str, varied: Sequence[str] = ()
+) -> Effect:
     """Each seed's granulated Kendall coefficient of a measure with the generalisation gap.
 
     This is the rank correlation among runs that differ in one setting alone, averaged over the
@@ -160,6 +162,7 @@ def granulated_kendall(runs: pd.DataFrame, settings: Sequence[str], measure: str
             `generalisation_gap` is passed over.
         settings: The columns that span the grid.
         measure: The column to correlate with the gap.
+        varied: The settings to average over; by default, all of them.
 
     Returns:
         The `Effect`, for `judge`. A seed without two runs to compare is dropped.
@@ -168,8 +171,8 @@ def granulated_kendall(runs: pd.DataFrame, settings: Sequence[str], measure: str
     coefficients = []
     for _, of_seed in runs.dropna(subset=columns).groupby("seed"):
         by_setting = []
-        for varied in settings:
-            held = ["seed", *(setting for setting in settings if setting != varied)]
+        for free in varied or settings:
+            held = ["seed", *(setting for setting in settings if setting != free)]
             groups = [alike[columns].to_numpy() for _, alike in of_seed.groupby(held)]
             taus = [_kendall_tau(points) for points in groups if len(points) > 1]
             if taus:

@@ -2,6 +2,8 @@
 
 import json
 import math
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -72,15 +74,15 @@ def test_the_published_effects_and_their_intervals():
     assert np.log(sharper.high_alone / sharper.effect) == pytest.approx(half, rel=0.02)
 
 
-def full_scale_records():
-    """The values on clean images: a row for each condition and stage, in the order of training."""
+@cache
+def records():
+    """The values on clean images, straight from the loose records: a row for each finished run."""
     rows = []
     for folder in (LAPTOP / "records" / "runs").iterdir():
         run = json.loads((folder / "run.json").read_text())
-        spec = run["spec"]
-        if not (spec["compile"] and run["outcome"] == "finished"):
+        if run["outcome"] != "finished":
             continue
-        row = {"condition": spec["name"], "rung": spec["stop_at_loss"] or 0}
+        row = run["spec"] | {"trained_for": run["epochs"]}
         for path in folder.glob("measures/*.json"):
             record = json.loads(path.read_text())
             if "augmentation" not in record["view"] and not record["options"].get("centred"):
@@ -89,50 +91,106 @@ def full_scale_records():
                     name = f"{record['view'].get('split', 'train')}_accuracy"
                 row[name] = record.get("value")  # predictions have none
         rows.append(row)
-    return dict(iter(pd.DataFrame(rows).sort_values("rung", ascending=False).groupby("condition")))
+    return pd.DataFrame(rows).dropna(subset="uncertainty").sort_values("trained_for")
+
+
+def full_scale(condition, seed):
+    """One training's stages, in their order."""
+    return records().query("compile and name == @condition and seed == @seed")
+
+
+def small_scale(seed, name="baseline", noise=0, rate=0.003, batch=64, width=16):
+    runs = records().query("not compile and seed == @seed and name == @name")
+    runs = runs.query("label_noise == @noise and learning_rate == @rate")
+    return runs.query("batch_size == @batch and width == @width")
 
 
 def interpolated(run, column, level, measure):
-    """A measure where a column that only falls is at a level; an accuracy is not taken in logs."""
-    assert run[column].is_monotonic_decreasing
-    rising = run[::-1]
-    if measure == "test_accuracy":
-        return np.interp(np.log(level), np.log(rising[column]), rising[measure])
-    return np.exp(np.interp(np.log(level), np.log(rising[column]), np.log(rising[measure])))
+    """A measure where a column first gets to a level; an accuracy is not taken in logs."""
+    first_under = np.flatnonzero(run[column] <= level)[0]
+    ends = run.iloc[[first_under, run[column].iloc[:first_under].argmin()]]
+    if measure.endswith("accuracy"):
+        return np.interp(np.log(level), np.log(ends[column]), ends[measure])
+    return np.exp(np.interp(np.log(level), np.log(ends[column]), np.log(ends[measure])))
+
+
+SEEDS_AT_FULL_SCALE = {"baseline": [0, 1], "augment": [0, 1], "augment_sam": [0, 1]}
+SEEDS_AT_FULL_SCALE |= {"sam": [0], "weight_decay": [0], "weight_decay_sam": [0]}
+REGULARISED = list(SEEDS_AT_FULL_SCALE)[1:]
+
+
+def at_full_scale(condition, *where):
+    """A condition's values at a level, and those of the baselines of its seeds."""
+    seeds = SEEDS_AT_FULL_SCALE[condition]
+    names = (condition, "baseline")
+    return np.array([[interpolated(full_scale(name, s), *where) for s in seeds] for name in names])
 
 
 def test_the_expectations_at_full_scale():
-    runs = full_scale_records()
     found = read("tables/full_scale_expectations").set_index("id").value
-
-    def pair(condition, *where):
-        return interpolated(runs[condition], *where), interpolated(runs["baseline"], *where)
-
-    sam, baseline = pair("sam", "loss", 0.01, "test_accuracy")
-    assert (found["F1"], found["F2"]) == pytest.approx((baseline - 0.72, sam - baseline))
-    there = interpolated(runs["baseline"], "fisher_rao", 5.571, "relative_flatness")
-    assert found["F4"] == pytest.approx(math.ceil(50_000 / 256) * there / 4971, rel=1e-3)
+    baseline, _ = at_full_scale("baseline", "loss", 0.01, "test_accuracy")
+    assert found["F1"] == pytest.approx(baseline.mean() - 0.72)
+    sam, baseline = at_full_scale("sam", "loss", 0.01, "test_accuracy")
+    assert found["F2"] == pytest.approx((sam - baseline).mean())
+    there, _ = at_full_scale("baseline", "fisher_rao", 5.571, "relative_flatness")
+    assert found["F4"] == pytest.approx(math.ceil(50_000 / 256) * there.mean() / 4971, rel=1e-3)
     for name, where in {
         "F3": ("sam", "loss", 0.01, "relative_flatness"),
         "F7a": ("augment", "uncertainty", 0.1, "relative_flatness"),
         "F8": ("sam", "uncertainty", 0.1, "gauss_newton_trace"),
     }.items():
-        assert found[name] == pytest.approx(np.divide(*pair(*where)))
+        assert found[name] == pytest.approx(stats.gmean(np.divide(*at_full_scale(*where))))
 
 
-@pytest.mark.parametrize("condition", ["sam", "augment", "augment_sam"])
+@pytest.mark.parametrize("condition", REGULARISED)
 def test_the_split_and_what_is_left_at_full_scale_are_those_of_the_records(condition):
-    runs = full_scale_records()
-    end, control = runs[condition].iloc[-1], runs["baseline"].iloc[-1]
+    seeds, columns = SEEDS_AT_FULL_SCALE[condition], ["relative_flatness", "uncertainty"]
+    ends = np.array([full_scale(condition, seed)[columns].iloc[-1] for seed in seeds])
+    controls = np.array([full_scale("baseline", seed)[columns].iloc[-1] for seed in seeds])
     chosen = f"condition == '{condition}' and measure == 'relative_flatness'"
     (split,) = read("tables/full_scale_split").query(chosen).itertuples()
-    assert split.ratio == pytest.approx(end.relative_flatness / control.relative_flatness)
-    assert split.confidence == pytest.approx(end.uncertainty / control.uncertainty)
+    assert (split.ratio, split.confidence) == pytest.approx(stats.gmean(ends / controls))
     assert split.confidence * split.rest == pytest.approx(split.ratio)
 
-    (left,) = read("tables/full_scale_final").query(chosen).effect
-    earlier = interpolated(runs["baseline"], "uncertainty", end.uncertainty, "relative_flatness")
-    assert left == pytest.approx(end.relative_flatness / earlier)
+    left = np.divide(*at_full_scale(condition, "uncertainty", ends[:, 1].max(), columns[0]))
+    (saved,) = read("tables/full_scale_final").query(chosen).effect
+    assert saved == pytest.approx(stats.gmean(left))
+    by_seed = read("tables/full_scale_seeds").query("condition == @condition")
+    assert by_seed.at_final_uncertainty.tolist() == pytest.approx(left)
+
+
+@pytest.mark.parametrize("claim", ["C23", "C24", "C25"])
+def test_the_ratios_along_the_small_curves_are_those_of_the_records(claim):
+    rows = read("findings").query("claim == @claim")
+    assert len(rows) == (1 if claim == "C25" else 5)
+    for row in rows.itertuples():
+        treated = {"noise": 1} if claim == "C25" else {"name": row.condition}
+        where = ("loss", 0.01) if claim == "C25" else ("uncertainty", 0.05)
+        pairs = [(small_scale(seed, **treated), small_scale(seed)) for seed in range(10, 15)]
+        logs = np.log([[interpolated(run, *where, row.measure) for run in pair] for pair in pairs])
+        interval = stats.ttest_rel(*logs.T).confidence_interval(1 - 0.05 / len(rows))
+        assert (row.low, row.high) == pytest.approx(np.exp(interval))
+
+
+def test_the_traces_kendall_coefficients_are_those_of_the_records():
+    settings = [range(10, 15), [0.003, 0.01, 0.03], [32, 64, 128], [8, 16]]
+    measures = ["gauss_newton_trace", "train_accuracy", "test_accuracy"]
+    values = []
+    for seed, rate, batch, width in product(*settings):
+        run = small_scale(seed, rate=rate, batch=batch, width=width)
+        values.append([interpolated(run, "loss", 0.01, measure) for measure in measures])
+    trace, train, test = np.transpose(values).reshape(3, *map(len, settings))
+
+    by_setting = {}
+    for axis, name in enumerate(["learning_rate", "batch_size", "width"], start=1):
+        lines = [np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (trace, train - test)]
+        by_setting[name] = np.mean(
+            [stats.somersd(*xy).statistic for xy in zip(*lines, strict=True)]
+        )
+    saved = read("tables/curves_grid_settings").query("measure == 'gauss_newton_trace'")
+    assert dict(zip(saved.varied, saved.effect, strict=True)) == pytest.approx(by_setting)
+    (effect,) = read("findings").query("claim == 'C26'").effect
+    assert effect == pytest.approx(np.mean(list(by_setting.values())))
 
 
 def test_the_rank_correlations_with_accuracy():

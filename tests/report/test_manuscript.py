@@ -73,7 +73,7 @@ def test_the_committed_pdf_is_the_manuscript_of_the_committed_results(laptop, pd
     committed = ["pdftotext", PAPER / "laptop" / "paper.pdf", "-"]
     numbers = re.compile(r"\d+\.\d+").findall  # line breaks may differ between versions of LaTeX
     assert sorted(numbers(text)) == sorted(numbers(subprocess.check_output(committed, text=True)))
-    assert text[: text.index("\fAppendix")].count("\f") < 8
+    assert text[: text.index("\fAppendix")].count("\f") < 7
     assert "??" not in text
 
 
@@ -93,12 +93,10 @@ def test_an_edited_number_that_leaves_every_sentence_true_stops_the_build_too(la
 
 
 def test_a_number_that_makes_a_sentence_false_stops_the_build_and_names_it(laptop):
-    for path in (laptop.path / "findings.csv", laptop.path / "tables" / "minima_effects.csv"):
-        rows = read_csv(path)
-        chosen = (rows.condition == "sam") & (rows.measure == "relative_flatness")
-        rows.loc[chosen, ["effect", "low", "high", "low_alone", "high_alone"]] *= 3
-        if "finding" in rows:
-            rows.loc[chosen, "finding"] = "holds"
-        path.write_bytes(to_csv(rows))
+    rows = read_csv(path := laptop.path / "findings.csv")
+    chosen = (rows.claim == "C24") & (rows.condition == "sam")
+    rows.loc[chosen, ["effect", "low", "high", "low_alone", "high_alone"]] *= 4
+    rows.loc[chosen, "finding"] = "holds"
+    path.write_bytes(to_csv(rows))
     with pytest.raises(ValueError, match=r"no longer bear out: “.*flattens the whole network"):
         build_pdf(laptop)
