@@ -124,21 +124,25 @@ def draw_trainings(axes: Axes, runs: pd.DataFrame) -> None:
     measure_axis(axes, "x", "uncertainty", runs.uncertainty)
     measure_axis(axes, "y", FLATNESS, runs[FLATNESS])
     axes.set(xlabel="Uncertainty on the training set", ylabel="Sharpness (relative flatness)")
+    arrow = {"arrowstyle": "->", "color": "0.3", "linewidth": 0.7}
+    in_the_panel = {"xycoords": "axes fraction", "ha": "center", "size": 7}
+    axes.annotate("training", (0.76, 0.6), (0.9, 0.77), arrowprops=arrow, **in_the_panel)
     keys = [Line2D([], [], linewidth=0.7, **style(name)) for name in ends.condition.unique()]
     keys.sort(key=lambda key: -len(key.get_label()))  # the room above the path narrows downwards
     axes.legend(handles=keys, loc="upper left", **SMALL)
 
 
 def draw_the_two_ratios(axes: Axes, runs: pd.DataFrame, split: pd.DataFrame) -> None:
-    """From the baseline's last epoch to the sharpest condition's: across, and then up."""
-    sharpest = split.loc[split.ratio.idxmax()]
+    """From the baseline's last epoch across, and then up, to the condition of the largest rest."""
+    shown = split.loc[split.rest.idxmax()]
     baseline = runs[(runs.condition == "baseline") & runs.rung.isna()]
     x, y = stats.gmean(baseline[["uncertainty", FLATNESS]], nan_policy="omit")
-    far_x, far_y = x * sharpest.confidence, y * sharpest.ratio
+    far_x, far_y = x * shown.confidence, y * shown.ratio
     axes.plot([x, far_x, far_x], [y, y, far_y], ":", color="0.3", linewidth=0.8)
-    beside = {"textcoords": "offset points", "ha": "right", "size": 7}
-    axes.annotate(f"×{times(sharpest.confidence)}", (np.sqrt(x * far_x), y), (12, 3), **beside)
-    axes.annotate(f"×{times(sharpest.ratio)}", (far_x, np.sqrt(y * far_y)), (-2, -6), **beside)
+    beside = {"textcoords": "offset points", "size": 7}
+    axes.annotate(f"×{times(shown.confidence)}", (np.sqrt(x * far_x), y), (0, 3), **beside)
+    text = f"×{times(shown.ratio)} for\n{condition_label(shown.name)}"
+    axes.annotate(text, (far_x, np.sqrt(y * far_y)), (3, -12), **beside)
 
 
 def draw_split(axes: Axes, scale: str, conditions: list[str]) -> None:
@@ -156,7 +160,7 @@ def draw_split(axes: Axes, scale: str, conditions: list[str]) -> None:
         for which, ratio in left.items():
             axes.plot(ratio, place + 0.28, **MARKS[which])
         if len(left):
-            text = " and ".join(map(times, left))
+            text = ", then ".join(map(times, left))
             axes.annotate(text, (max(*left, 1), place + 0.28), (5, -0.5), va="center", **beside)
 
     axes.use_sticky_edges = False  # or the longest bar ends at the panel's edge

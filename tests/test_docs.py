@@ -30,12 +30,14 @@ def test_the_readmes_results_are_the_saved_ones():
     final = table("full_scale_final", "condition").effect["relative_flatness"]
     effects = table("full_scale_effects", "condition", "at", "level").effect
     small = table("curves_effects", "condition", "at", "level").effect
+    matched = table("confidence_matched", "condition", "scale", "which").effect
     assert re.findall(r"\*\*(\d[\d.]*)", PAGES[0].read_text()) == [
         f"{split.ratio['augment']:.0f}",
         f"{split.confidence['augment']:.0f}",
         f"{final['augment']:.1f}",
-        f"{small['relative_flatness', 'augment', 'uncertainty', 0.05]:.1f}",
+        f"{matched['relative_flatness', 'augment', 'curves', 'final']:.1f}",
     ]
+    assert round(small["relative_flatness", "augment", "uncertainty", 0.05], 1) == 2.4
     assert round(effects["relative_flatness", "augment", "uncertainty", 0.1], 1) == 1.2
     for scale in (effects, small):
         assert scale["gauss_newton_trace", "sam"].max() < 0.5
