@@ -94,12 +94,13 @@ paper.figure("minima_grid", figure, f"{caption} Each dot is a run.")
 # the results.
 
 # %%
-means = minima[minima.minimum].groupby(GRID)[[*MEASURES, "test_accuracy"]].mean()
+RANKED = [*MEASURES, "weight_norm"]
+means = minima[minima.minimum].groupby(GRID)[[*RANKED, "test_accuracy"]].mean()
 ranks = pd.DataFrame(
     {
         "settings": len(means),
-        "largest_over_smallest": means[MEASURES].max() / means[MEASURES].min(),
-        "rank_correlation": means.corr("spearman").test_accuracy[MEASURES],
+        "largest_over_smallest": means[RANKED].max() / means[RANKED].min(),
+        "rank_correlation": means.corr("spearman").test_accuracy[RANKED],
     }
 )
 caption = "Each measure's range over the settings, and its rank correlation with test accuracy."

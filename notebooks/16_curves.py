@@ -125,7 +125,7 @@ paper.runs(ladder.as_trained(runs))
 # %%
 SHARPNESS = ["relative_flatness", "gauss_newton_trace"]
 SHOWN = [*SHARPNESS, "test_accuracy"]
-MEASURES = [*SHOWN, "relative_flatness_centred", "generalisation_gap"]
+MEASURES = [*SHOWN, "relative_flatness_centred", "fisher_rao", "generalisation_gap"]
 NOISE = "label_noise=1"
 
 six = runs[runs.arm == "conditions"]
@@ -154,7 +154,7 @@ at_other_rungs = [stages.values("loss", rung) for rung in ladder.rungs[1:] if ru
 every_level = [after_epochs, at_loss, at_confidence, *at_other_rungs]
 paper.csv("tables/curves_seeds.csv", pd.concat(every_level))
 
-COMPARED = ["loss", "uncertainty", *SHOWN, "relative_flatness_centred"]
+COMPARED = ["loss", "uncertainty", *SHOWN, "relative_flatness_centred", "fisher_rao"]
 effects = [stages.effects(values, COMPARED) for values in every_level]
 paper.csv("tables/curves_effects.csv", effects_table(pd.concat(effects)).data)
 
@@ -249,7 +249,10 @@ for varied, measure in product(GRID, SHARPNESS):
     along_one = granulated_kendall(on_grid[settings.loss], GRID, measure, varied=[varied])
     by_setting.append(judge("", [along_one]).assign(varied=varied))
 table = effects_table(pd.concat(by_setting), ["varied", "seeds"])
-caption = f"Kendall's coefficient with the gap at a loss of {settings.loss:g}, for each setting."
+caption = (
+    f"Kendall's coefficient with the gap at a loss of {settings.loss:g}, along each setting. A "
+    "Student interval can pass 1 or −1, though no coefficient does."
+)
 paper.table("curves_grid_settings", table, caption)
 
 # %% [markdown]

@@ -158,7 +158,8 @@ levels = [("epoch", LAST_EPOCH)] + [("uncertainty", u) for u in (0.2, UNCERTAINT
 levels += [("loss", rung) for rung in dict.fromkeys([*ladder.rungs[1:], LOSS])]
 values = {(at, level): stages.values(at, level) for at, level in levels}
 effects = pd.concat(
-    stages.effects(rows, ["loss", "uncertainty", *MEASURES]) for rows in values.values()
+    stages.effects(rows, ["loss", "uncertainty", *MEASURES, "fisher_rao"])
+    for rows in values.values()
 )
 paper.csv("tables/full_scale_effects.csv", effects_table(effects).data)
 
@@ -169,19 +170,17 @@ if len(shown):
     paper.table("full_scale_compared", effects_table(shown, ["compared_at", "condition"]), caption)
 
 # %% [markdown]
-# What is left of a ratio after the last epoch? We set each final network beside the baseline at the
-# time when that was as uncertain. With several seeds, we take the lowest level that all reach.
+# What is left of a ratio after the last epoch? In each seed we set the final network that is less
+# sure beside the other run, at the time when that was as uncertain.
 
 # %%
-final, final_levels = [], {}
-for name in ends.condition[ends.condition != "baseline"].unique():
-    pair = [name, "baseline"]
-    final_levels[name] = ends.uncertainty[ends.condition.isin(pair)].max()
-    at_the_end = stages.values("uncertainty", final_levels[name])
-    final.append(stages.effects(at_the_end[at_the_end.condition.isin(pair)], MEASURES))
+regularised = ends.condition[ends.condition != "baseline"].unique()
+at_the_end = {name: stages.final_values(name, LAST_EPOCH) for name in regularised}
+at_the_end = {name: rows for name, rows in at_the_end.items() if len(rows)}
+final = [stages.effects(rows, MEASURES) for rows in at_the_end.values()]
 if final:
-    table = effects_table(pd.concat(final), ["condition", "level"])
-    caption = "Each condition against the baseline, at the lowest uncertainty that both reach."
+    table = effects_table(pd.concat(final), ["condition", "seeds"])
+    caption = "Each condition against the baseline, at the higher of their final uncertainties."
     paper.table("full_scale_final", table, caption)
 
 # %% [markdown]
@@ -214,13 +213,12 @@ def over_baseline(rows: pd.DataFrame, condition: str, measure: str) -> pd.Series
 
 
 seed_by_seed = []
-for name, level in final_levels.items():
-    at_the_end = stages.values("uncertainty", level)
-    early = values["uncertainty", UNCERTAINTY]
+early = values["uncertainty", UNCERTAINTY]
+for name, late in at_the_end.items():
     ratios = {
         "ratio": over_baseline(after_epochs, name, "relative_flatness"),
         "confidence": over_baseline(after_epochs, name, "uncertainty"),
-        "at_final_uncertainty": over_baseline(at_the_end, name, "relative_flatness"),
+        "at_final_uncertainty": over_baseline(late, name, "relative_flatness"),
         "at_fixed_uncertainty": over_baseline(early, name, "relative_flatness"),
     }
     seed_by_seed.append(pd.DataFrame(ratios).dropna(how="all").reset_index().assign(condition=name))
@@ -229,7 +227,7 @@ if seed_by_seed:
     caption = (
         f"Relative flatness over the baseline's, seed by seed: the ratio at epoch {LAST_EPOCH}, "
         "the part of it that is confidence, and the ratio at equal uncertainty. That is taken at "
-        f"the lowest level that all runs of both reach, and at the fixed level of {UNCERTAINTY}."
+        f"the higher of the two final levels, and at the fixed level of {UNCERTAINTY}."
     )
     paper.table("full_scale_seeds", table, caption)
 

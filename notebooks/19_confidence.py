@@ -57,8 +57,8 @@ if not has_main_table and full_scale.empty and curves.empty:
 # After the last epoch, each ratio of relative flatness is exactly the ratio of the uncertainties,
 # which we call *confidence*, times the *rest*. Beside that we set the ratio at equal confidence. It
 # depends on the level, so we give two. One is the uncertainty that was pre-specified for that
-# scale. The other is the *final* one: the highest at which a run of the condition or of the
-# baseline ends. Each run is taken where it first gets to the level.
+# scale. The other is the *final* one: in each seed, the network that ends less sure is set beside
+# the other run at the time when that was as unsure.
 
 # %%
 FLATNESS, TRACE, ACCURACY = "relative_flatness", "gauss_newton_trace", "test_accuracy"
@@ -79,11 +79,9 @@ for name, runs in ladders.items():
 
     effects = stages.effects(stages.values("uncertainty", PRE_SPECIFIED[name]), [FLATNESS])
     found = [effects.assign(which="pre-specified")]
-    ends = runs[runs.rung.isna()]
     for condition in splits[name].index:
-        level = ends.uncertainty[ends.condition.isin([condition, "baseline"])].max()
-        effects = stages.effects(stages.values("uncertainty", level), [FLATNESS])
-        found.append(effects[effects.condition == condition].assign(which="final"))
+        effects = stages.effects(stages.final_values(condition, runs.epochs.min()), [FLATNESS])
+        found.append(effects.assign(which="final"))
     matched[name] = pd.concat(found).assign(scale=name)
 
 if matched:
@@ -332,7 +330,7 @@ for name, split in splits.items():
         f"{number(sharpest.rest)} from the rest.",
     ]
     if np.isfinite(left):
-        sentences.append(f"At equal confidence, at the final level, the ratio is {number(left)}.")
+        sentences.append(f"When both are as unsure as it ends, the ratio is {number(left)}.")
 if not sentences:
     sentences.append("These runs cannot say, since only curves and full_scale give the split.")
 if has_main_table:

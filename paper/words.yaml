@@ -62,6 +62,10 @@ labels:
   within_high: Within, high
   rho: SAM's ρ
   label_noise: Random labels
+  label_noise=1: All labels random
+  learning_rate: Learning rate
+  batch_size: Batch size
+  width: Width
   generalisation_gap: Gap (points)
   relative_flatness_summed: Relative flatness (summed)
   relative_flatness_centred: Relative flatness (centred)

@@ -74,6 +74,32 @@ class Stages:
         columns = dict.fromkeys([*names, "epochs_trained", *self.measures, *about])
         return trainings.assign(at=at, level=level).reindex(columns=list(columns))
 
+    def final_values(self, condition: str, last_epoch: float) -> pd.DataFrame:
+        """A condition and its control at equal confidence, as late in training as that can be.
+
+        In each seed, the run that ends less sure is taken at its last epoch. The other is taken
+        where it first was that unsure, so each seed has a level of its own.
+
+        Args:
+            condition: The condition's name.
+            last_epoch: The epoch at which both runs end.
+
+        Returns:
+            Rows as `values` gives them: two for each seed in which both runs got to that epoch.
+        """
+        ends = self.values("epoch", last_epoch).dropna(subset="uncertainty")
+        ends = ends[ends.condition.isin([condition, self.curves.controls[condition]])]
+        found = [ends.iloc[:0]]
+        for _, pair in ends.groupby("seed"):
+            if len(pair) < 2:
+                continue
+            pair = pair.sort_values("uncertainty")
+            surer, less_sure = pair.iloc[:1], pair.iloc[1:]
+            level = less_sure.uncertainty.item()
+            found.append(less_sure.assign(at="uncertainty", level=level))
+            found.append(self.values("uncertainty", level).merge(surer[RUN]))
+        return pd.concat(found, ignore_index=True)
+
     def comparisons(self, values: pd.DataFrame, measure: str) -> list[Effect]:
         """Each condition in `values` against its control, paired by seed, for `judge`.
 

@@ -152,7 +152,10 @@ def test_the_split_and_what_is_left_at_full_scale_are_those_of_the_records(condi
     assert (split.ratio, split.confidence) == pytest.approx(stats.gmean(ends / controls))
     assert split.confidence * split.rest == pytest.approx(split.ratio)
 
-    left = np.divide(*at_full_scale(condition, "uncertainty", ends[:, 1].max(), columns[0]))
+    left = [
+        flatness / interpolated(full_scale("baseline", seed), "uncertainty", level, columns[0])
+        for seed, (flatness, level) in zip(seeds, ends, strict=True)
+    ]
     (saved,) = read("tables/full_scale_final").query(chosen).effect
     assert saved == pytest.approx(stats.gmean(left))
     by_seed = read("tables/full_scale_seeds").query("condition == @condition")

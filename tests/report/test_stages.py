@@ -59,9 +59,32 @@ def test_units_divergence_and_convergence_come_from_the_rows():
     assert effect.effect == pytest.approx(2 * 0.006 - 0.009)
 
 
+def test_the_less_sure_run_is_taken_at_its_last_epoch_even_if_it_was_that_unsure_before():
+    rows = ladder_rows().query("condition != 'stuck'")
+    is_sam = rows.condition == "sam"
+    rows.loc[is_sam & (rows.seed == 0), "uncertainty"] = [0.9, 0.009, 0.09]  # it rises again
+    rows.loc[is_sam & (rows.seed == 1), "uncertainty"] = [0.9, 0.009, 0.001]  # it ends surer
+    stages = Stages(rows, ["relative_flatness"])
+    values = stages.final_values("sam", 2).set_index(["condition", "seed"])
+    assert values.epochs_trained.to_dict() == pytest.approx(
+        {("sam", 0): 2, ("baseline", 0): 1, ("sam", 1): 1, ("baseline", 1): 2}
+    )
+    (effect,) = stages.effects(values.reset_index(), ["relative_flatness"]).effect
+    assert effect == pytest.approx(np.sqrt(2 * 0.006 / 0.09 * 8 * 0.07 / 0.009))
+
+
+def test_there_are_no_final_values_without_a_pair():
+    rows = ladder_rows()
+    rows.loc[rows.condition == "sam", "outcome"] = "diverged"
+    stages = Stages(rows, ["relative_flatness"])
+    assert stages.effects(stages.final_values("sam", 2), ["relative_flatness"]).empty
+
+
 def test_the_granulated_kendall_coefficient_by_hand():
     # The gap rises with the measure along `a`. Along `b` it does so for one of the two values of a.
     grid = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1, 0, 1], "generalisation_gap": [1, 2, 4, 3]})
     grid = grid.assign(fisher_rao=[1, 2, 3, 4], seed=0, dataset="d", model="m")
     runs = pd.concat([grid, grid.assign(seed=1, fisher_rao=np.nan)])
     assert granulated_kendall(runs, ["a", "b"], "fisher_rao").values == [0.5]
+    assert granulated_kendall(runs, ["a", "b"], "fisher_rao", varied=["a"]).values == [1]
+    assert granulated_kendall(runs, ["a", "b"], "fisher_rao", varied=["b"]).values == [0]
