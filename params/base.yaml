@@ -127,8 +127,9 @@ curves:  # on the first task of `minima`, and with its seeds unless it has its o
   uncertainty: 0.05  # and the level for those about equal confidence
   train: true  # false leaves the section out unless all its runs are shipped
 
-equal_loss:  # on the first task and the rungs of `minima`
+equal_loss:  # on the same task, down to the last rung of `minima`
   conditions: []  # trained with their controls; none shows the paper's six
+  epochs: null  # null keeps the task's; with those of `curves`, the two share their runs
 
 full_scale:
   seeds: 0

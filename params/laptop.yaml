@@ -93,9 +93,12 @@ minima:
     hessian_trace: {draws: 16}
     adaptive_sharpness: {draws: 32}
 
-# Every comparison in one set-up.
+# Every comparison in one set-up. The runs of `curves` are the controls in `equal_loss`.
 curves:
   train: false
+  seeds: 10-14
+  epochs: 250
+equal_loss:
   seeds: 10-14
   epochs: 250
 

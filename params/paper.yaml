@@ -69,6 +69,9 @@ minima:  # ours, not the paper's
 curves:
   seeds: 10-14
   epochs: 250
+equal_loss:
+  seeds: 10-14
+  epochs: 250
 full_scale:
   measures:
     corruption_accuracy: {examples: 2000}

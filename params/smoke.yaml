@@ -87,6 +87,8 @@ curves:
   grid_rungs: [2, 1.5]
   loss: 1.5
   uncertainty: 0.85
+equal_loss:
+  epochs: 30
 
 full_scale:
   datasets: *tiny

@@ -23,7 +23,7 @@ class Stages:
 
     Args:
         runs: Rows from `Ladder.stages`, in which a `condition` and a `seed` name one training.
-            Each condition is compared with its `control`.
+            Each condition is compared with its `control`, if that is among the runs.
         measures: The columns to interpolate. The loss, the uncertainty and the training accuracy
             always are.
 
@@ -47,9 +47,10 @@ class Stages:
         # Stages that end at the same step, as missed rungs do, hold the same network.
         rows = rows.groupby([*RUN, "epoch"], as_index=False).first()
         present = [name for name in self.measures if rows[name].notna().any()]
+        compared = runs[runs.control.isin(runs.condition)]
         self.curves = Curves(
             rows,
-            control=dict(zip(runs.condition, runs.control, strict=True)),
+            control=dict(zip(compared.condition, compared.control, strict=True)),
             ratios=[name for name in present if unit_of(name, runs) == "ratio"],
         )
 

@@ -110,7 +110,8 @@ def test_a_regulariser_that_misses_the_last_rung_is_compared_at_a_higher_one(tmp
     (tmp_path / "mine.yaml").write_text(
         "extends: smoke\nplugins: [parts.py]\nminima: {rungs: [2.25, 1.5]}\nconditions:\n"
         "  smooth: {set: {criterion: smoothed, criterion_options: {share: 0.92}}}\n"
-        "  asam: {set: {rho: 0.5, adaptive: true}}\n"
+        "  asam: {set: {rho: 0.5, adaptive: true, schedule: cosine}}\n"
+        "also_measure: [weight_norm, fisher_rao]\nequal_loss: {epochs: 60}\n"
     )
     command = "reproduce --profile mine.yaml --only equal_loss -p conditions smooth,asam --jobs 1"
     subprocess.run(
@@ -118,7 +119,13 @@ def test_a_regulariser_that_misses_the_last_rung_is_compared_at_a_higher_one(tmp
     )
     effects = read_csv(tmp_path / "out" / "tables" / "equal_loss_effects.csv")
     assert effects.groupby("condition").rung.max().to_dict() == {"asam": 1.5, "smooth": 2.25}
-    assert list(effects.condition[effects.measure == "hessian_trace"]) == ["asam"]
+    assert list(effects.condition[effects.measure == "gauss_newton_trace"]) == ["smooth", "asam"]
+    values = read_csv(tmp_path / "out" / "tables" / "equal_loss_seeds.csv").query("level == 1.5")
+    norms = values.pivot(index="seed", columns="condition", values="weight_norm")
+    (effect,) = effects.query("condition == 'asam' and measure == 'weight_norm'").effect
+    assert effect == pytest.approx((norms.asam / norms.baseline).prod() ** 0.5)
+    confidence = read_csv(tmp_path / "out" / "tables" / "equal_loss_confidence.csv")
+    assert set(confidence.query("condition == 'asam'").seeds) == {2}
     assert set(read_csv(tmp_path / "out" / "runs.csv").condition) == {"baseline", "smooth", "asam"}
     caption = (tmp_path / "out" / "tables" / "equal_loss_effects.tex").read_text()
     assert "smooth is compared at a loss of 2.25" in caption
