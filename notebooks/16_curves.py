@@ -31,7 +31,6 @@ rungs = None  # the losses of the ladder, such as [0.3, 0.1, 0.03, 0.01]
 grid_rungs = None  # those of the grid, such as [0.1, 0.03, 0.01]
 loss = None  # the rung at which the claims about equal loss are judged
 uncertainty = None  # the level for those about equal confidence
-train = None  # with False, the section is left out unless all its runs are shipped
 
 # %%
 from itertools import cycle, product
@@ -55,11 +54,11 @@ from flatsharp.report import (
     plot_conditions,
     verdict,
 )
-from flatsharp.sections import Arm, Ladder, LeftOut, open_section
+from flatsharp.sections import Arm, Ladder, open_section
 from flatsharp.training import RunSpec
 
 given = {"epochs": epochs, "rungs": rungs, "grid_rungs": grid_rungs}
-given |= {"loss": loss, "uncertainty": uncertainty, "train": train}
+given |= {"loss": loss, "uncertainty": uncertainty}
 study, paper = open_section("curves", profile, seeds, out, **given)
 settings, task = study.profile.curves, study.profile.minima
 ladder = Ladder(study, settings, task)
@@ -100,22 +99,7 @@ def boundary_crossings(stage: RunSpec) -> list:
     return []
 
 
-# Pre-specified claims are not judged on a part of their runs.
-not_shipped = LeftOut(
-    "its runs are not all shipped, and this profile does not train them. To train them, run "
-    "`--only curves -p train true`, or set `train = True` in the notebook's first cell"
-)
-try:
-    runs = ladder.stages(arms, more=boundary_crossings, train=settings.train)
-except LeftOut:
-    raise not_shipped from None
-stages_of_a_seed = sum(
-    len(arm.specs) * (len(arm.rungs or ladder.rungs) + arm.last_epoch) for arm in arms.values()
-)
-is_complete = len(runs) == stages_of_a_seed * len(ladder.seeds)
-if not settings.train and not (is_complete and runs.gauss_newton_trace[runs.reached].notna().all()):
-    raise not_shipped
-
+runs = ladder.stages(arms, more=boundary_crossings)
 paper.rows("curves", runs)
 paper.runs(ladder.as_trained(runs))
 

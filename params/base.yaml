@@ -125,7 +125,6 @@ curves:  # on the first task of `minima`, and with its seeds unless it has its o
   grid_rungs: [0.1, 0.03, 0.01]  # those of the arm `grid`, whose settings are `minima`'s
   loss: 0.01  # the rung at which the claims about equal loss are judged
   uncertainty: 0.05  # and the level for those about equal confidence
-  train: true  # false leaves the section out unless all its runs are shipped
 
 equal_loss:  # on the same task, down to the last rung of `minima`
   conditions: []  # trained with their controls; none shows the paper's six

@@ -95,7 +95,6 @@ minima:
 
 # Every comparison in one set-up. The runs of `curves` are the controls in `equal_loss`.
 curves:
-  train: false
   seeds: 10-14
   epochs: 250
 equal_loss:

@@ -16,7 +16,7 @@ from flatsharp.locations import RECORDS, SHIPPED
 from flatsharp.sections.planning import jobs_of
 
 # Under `train: false`, `laptop` asks only for the runs that are shipped. This asks for them all.
-ALL_OF_LAPTOP = {"extends": "laptop", "curves": {"train": True}, "full_scale": {"train": True}}
+ALL_OF_LAPTOP = {"extends": "laptop", "full_scale": {"train": True}}
 FINDING_KEYS = ["claim", "dataset", "model", "condition", "measure"]
 MOST_NAMED = 12  # trainings in one list
 

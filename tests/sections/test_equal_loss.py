@@ -109,7 +109,7 @@ def test_the_answer_says_when_the_two_measures_disagree(
 
 
 def test_under_laptop_it_asks_for_nothing_that_curves_does_not():
-    given = {"profile": "laptop", "train": True}
+    given = {"profile": "laptop"}
     calls = [NotebookCall(name, notebooks()[name], given) for name in ("equal_loss", "curves")]
     of_equal_loss, of_curves = (
         {(job.spec.run_id, probe.key(job.spec)) for job in jobs for probe in job.probes}

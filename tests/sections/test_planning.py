@@ -124,8 +124,8 @@ def planned(tmp_path_factory):
     shipped = {"profile": "smoke", "seeds": "10,11"}
     calls += [NotebookCall(name, path, shipped) for name, path in notebooks().items()]
     changed = {"extends": "laptop", "training": {"weight_decay": 0.05, "epochs": 7}}
-    for name, more in {"equal_loss": {}, "curves": {"train": True}}.items():
-        given = {"profile": changed, "seeds": 10, **more}
+    for name in ("equal_loss", "curves"):
+        given = {"profile": changed, "seeds": 10}
         calls.append(NotebookCall(f"changed {name}", notebooks()[name], given))
     plans = {call.name: jobs for call, jobs in plan(calls).items()}
     return folder, plans, {call.name for call in calls if call.reads_saved_results}
