@@ -4,14 +4,17 @@ Those are the accuracy on clean and on corrupted images, the predicted classes, 
 which a run's logits were scaled.
 """
 
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flatsharp import register
+from flatsharp.measures._objective.batches import Batch
 from flatsharp.measures._objective.checks import require_finite
-from flatsharp.measures._objective.objective import objective_of
+from flatsharp.measures._objective.objective import Objective, objective_of
+from flatsharp.measures._objective.randomness import rewound
 from flatsharp.measures.results import Result, Run
 
 
@@ -30,11 +33,15 @@ def predict_logits(model: nn.Module, data: Any) -> Tensor:
     torch.Size([5, 3])
     """
     with objective_of(model, data) as objective:
-        parts = [
-            objective.runner.outputs(batch.inputs, len(batch), index).float()
-            for index, batch in enumerate(objective.batches)
-        ]
-        logits = torch.cat(parts).cpu()
+        return _logits(objective, objective.batches)
+
+
+def _logits(objective: Objective, batches: list[Batch]) -> Tensor:
+    parts = [
+        objective.runner.outputs(batch.inputs, len(batch), index).float()
+        for index, batch in enumerate(batches)
+    ]
+    logits = torch.cat(parts).cpu()
     require_finite(logits)
     return logits
 
@@ -67,9 +74,16 @@ def _predictions(run: Run) -> Result:
 def _corruption_accuracy(run: Run) -> Result:
     """The accuracy in per cent for each corruption and severity, and the mean of those."""
     cells = []
-    for name, severity, split in run.corruptions:
-        logits = predict_logits(run.model, run.batch(split.images, split.labels))
-        cells.append((name, severity, 100 * _share_correct(logits, split.labels)))
+    corrupted_sets = iter(run.corruptions)
+    first = next(corrupted_sets)
+    *_, sample = first
+    # One borrowing serves every set: on small images, it takes longer than a set's passes.
+    with objective_of(run.model, run.batch(sample.images, sample.labels)) as objective:
+        for name, severity, split in chain([first], corrupted_sets):
+            batches = objective.other_batches(run.batch(split.images, split.labels))
+            with rewound(objective.runner.fresh_generators):
+                logits = _logits(objective, batches)
+            cells.append((name, severity, 100 * _share_correct(logits, split.labels)))
     mean = sum(accuracy for *_, accuracy in cells) / len(cells)
     return {"value": mean, "detail": {"source": run.corruptions.source, "cells": cells}}
 

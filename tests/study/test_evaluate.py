@@ -88,6 +88,18 @@ def test_corruption_accuracy_is_the_mean_in_per_cent(model):
     assert result["value"] == pytest.approx(np.mean(expected))
 
 
+def test_one_borrowing_serves_all_corruptions_with_the_batches_of_a_plain_pass(model, monkeypatch):
+    monkeypatch.setattr("flatsharp.measures._objective.batches.CHUNK_INPUTS", 1)  # 8 in a chunk
+    sizes = []
+    with model.register_forward_hook(lambda _, inputs, outputs: sizes.append(len(outputs))):
+        take(model, "accuracy", split="test")
+        of_one_pass = sizes.copy()
+        sizes.clear()
+        take(model, "corruption_accuracy", split="test")
+    assert of_one_pass[-5:] == [8] * 5
+    assert sizes == of_one_pass + [8] * 5 * (len(corruption_set(DATA)) - 1)
+
+
 def test_redrawing_swamps_sam_sharpness_and_freezing_does_not(model):
     frozen, redrawn = (
         [take(model, "sam_sharpness", {"draws": 10}, augmentation=way)["value"] for _ in range(2)]

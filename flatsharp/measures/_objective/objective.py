@@ -13,7 +13,7 @@ The methods that give, differentiate or move θ first check, once, that the mode
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import chain
@@ -130,6 +130,7 @@ class Objective:
         self._theta: Tensor | None = None
         self._base_loss: float | None = None
         self._gradient_norm: float | None = None
+        self._cut: Callable[[Batch], list[Batch]] | None = None  # if the batches were cut up
 
         given_loss = _given_loss(loss, model, copies)
         self.uses_model_loss = given_loss is None
@@ -235,13 +236,13 @@ class Objective:
             # Its draws depend on the chunks, so these must not depend on the model's size.
             weight_count = 0
 
-        def cut(batch: Batch) -> list[Batch]:
-            if not batch.has_rows():
-                return [batch]
-            if one_batch or (batch.features() is not None and self.device.type == "cpu"):
-                return chunks(batch, self.device, weight_count, outputs_per_example)
-            return [batch]
-
+        cut = partial(
+            _chunks_if_any_gain,
+            device=self.device,
+            weights=weight_count,
+            outputs=outputs_per_example,
+            one_batch=one_batch,
+        )
         chunks_by_batch = [cut(batch) for batch in self.batches]
         most_chunks = max(chunks_by_batch, key=len)
         if len(most_chunks) == 1:
@@ -255,6 +256,14 @@ class Objective:
         both_ends = joined([first[:rows], last[-rows:]])
         if self.runner.keeps_examples_apart(both_ends, cut=self.repeatable):
             self.batches = list(chain.from_iterable(chunks_by_batch))
+            self._cut = cut
+
+    def other_batches(self, data: Any) -> list[Batch]:
+        """Read more data of the same form, and cut it up as the objective's own was."""
+        batches = read_batches(data, need_targets=not self.uses_model_loss)
+        if self._cut is None:
+            return batches
+        return [chunk for batch in batches for chunk in self._cut(batch)]
 
     def examples_are_independent(self) -> bool:
         """Whether each row of the outputs is seen to depend on its own row of the inputs alone.
@@ -547,6 +556,14 @@ class Objective:
             _, gradient = self.loss_and_gradient()
             self._gradient_norm = float(gradient.norm())
         return self._gradient_norm
+
+
+def _chunks_if_any_gain(
+    batch: Batch, device: torch.device, weights: int, outputs: int, one_batch: bool
+) -> list[Batch]:
+    """The batch's `chunks`. A loader's batch is cut only if it is one tensor, on the CPU."""
+    gains = one_batch or (batch.features() is not None and device.type == "cpu")
+    return chunks(batch, device, weights, outputs) if gains and batch.has_rows() else [batch]
 
 
 def _given_loss(
