@@ -128,14 +128,19 @@ class Subject:
     @property
     def model(self) -> nn.Module:
         """The network as the view has it. A redrawn one starts its draws anew at each reading."""
+        if self.view.augmentation == "redrawn" and self.task.augmentation:
+            return Redrawn(self._scaled_model, self.task.augmentation, self.seed)
+        return self._scaled_model
+
+    @cached_property
+    def _scaled_model(self) -> nn.Module:
+        """The trained network, or one copy for all the view's probes, scaled as it asks."""
         model = self.trained
         if self.view.rescale != 1:
             model = copy.deepcopy(model)
             rescale_blocks(model, self.view.rescale)
         if self.view.match_loss is not None and self.logit_scale:
             model = with_scaled_logits(model, self.logit_scale, self.batches[0])
-        if self.view.augmentation == "redrawn" and self.task.augmentation:
-            model = Redrawn(model, self.task.augmentation, self.seed)
         return model
 
     @cached_property
