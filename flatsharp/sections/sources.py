@@ -4,8 +4,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import jupytext
-
 from flatsharp import register
 from flatsharp.files import checksum
 from flatsharp.report.folder import OWN_NOTEBOOK, SETTING, Sources
@@ -62,5 +60,7 @@ def note_what_is_read(notebook: str, profile: Profile, available: Sources, read:
 
 def _digest_of_code(notebook: Path) -> str:
     """Of the code alone, so that neither prose nor outputs make a notebook's results old."""
+    import jupytext  # which takes over a second, and few profiles have notebooks of their own
+
     cells = [cell.source for cell in jupytext.read(notebook).cells if cell.cell_type == "code"]
     return checksum("\n".join(cells).encode())
