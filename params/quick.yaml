@@ -4,7 +4,7 @@ caveat: >-
   Digits show the machinery, and are too easy to show much about accuracy. For results on real
   images, run the laptop profile.
 
-seeds: 0-1
+seeds: 0
 training:
   epochs: 30
   batch_size: 100
@@ -13,7 +13,7 @@ training:
 datasets:
   digits:
     models:
-      resnet18: {width: 8, seeds: 0-9}
+      resnet18: {width: 8, seeds: 0-4}  # the fewest that give a finding
       vgg19: {width: 8, epochs: 70, learning_rate: 0.02, schedule: cosine}
       vit: {width: 32, epochs: 30, batch_size: 50, learning_rate: 0.1}
 
@@ -48,8 +48,6 @@ random_labels:
   epochs: 40
 decision_boundaries:
   seeds: 0-2
-curvature:
-  seeds: 0-4
 controls:
   seeds: 0-1
   common_loss: 0.4
