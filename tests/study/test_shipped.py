@@ -23,6 +23,7 @@ from flatsharp._plugins import load_plugins
 from flatsharp.data import corruption_sets
 from flatsharp.errors import DataWarning
 from flatsharp.sections import Ladder
+from flatsharp.sections.planning import jobs_of
 from flatsharp.study.profile_files import load_profile
 from flatsharp.study.study import Study
 from flatsharp.training import Images, RunSpec, Trainer, identity, load_task
@@ -75,6 +76,11 @@ def test_every_shipped_run_has_its_id_with_no_data(laptop):
     for run_id, run in LAYER.runs.items():
         assert RunSpec.from_json(run.record()["spec"]).run_id == run_id
     assert identity.facts(Images("cifar10", require_full=True)).examples["train"] == 50_000
+
+
+def test_laptop_needs_no_training_and_no_measuring(laptop):
+    missing = missing_jobs(jobs_of("laptop"), laptop.store)
+    assert len(missing) == 0
 
 
 def test_new_work_is_announced_with_no_data(laptop):
