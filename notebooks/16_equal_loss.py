@@ -149,7 +149,7 @@ paper.table("equal_loss_effects", effects_table(effects, ["condition", "control"
 # there, it is compared at the lowest uncertainty that all but a tenth of them reach.
 
 # %%
-at_confidence = {}
+at_confidence, without_level = {}, []
 for name, pair in pairs.items():
     own = runs[runs.condition.isin(pair)]
     lowest_of_each_run = own.groupby(["condition", "seed"]).uncertainty.min().dropna()
@@ -161,7 +161,7 @@ for name, pair in pairs.items():
             at_confidence[name] = values
             break
     else:
-        notes.append(f"{condition_label(name)} and its control share no level of uncertainty.")
+        without_level.append(f"{condition_label(name)} and its control share no uncertainty.")
 
 confidence = compared(at_confidence).drop(columns="at").rename(columns={"level": "uncertainty"})
 table = effects_table(confidence, ["condition", "control", "uncertainty"])
@@ -214,6 +214,7 @@ paper.save()
 paper.answer(
     verdict(flatness, "for sharpness by relative flatness"),
     f"At equal loss it changes by {in_words(flatness, 'condition')}.",
+    *notes,
 )
 paper.answer(
     verdict(trace, "for sharpness by the trace"),
@@ -228,5 +229,5 @@ paper.answer(
     f"At equal confidence, relative flatness changes by {in_words(flatness, 'condition')}.",
     f"The trace changes by {in_words(trace, 'condition')}.",
     *disagreements(confidence, "at equal confidence"),
-    *notes,
+    *without_level,
 )
