@@ -30,7 +30,7 @@ measures:
   landscape: {examples: 100, points: 11}
 
 toy_objectives:
-  seeds: 0-2
+  seeds: 0-1
   points: 128
   epochs: 1000
   draws: 32
@@ -49,7 +49,7 @@ random_labels:
 decision_boundaries:
   seeds: 0-2
 controls:
-  seeds: 0-1
+  seeds: 0
   common_loss: 0.4
 conventions:
   seeds: 0
