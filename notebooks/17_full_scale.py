@@ -177,7 +177,7 @@ if len(shown):
 regularised = ends.condition[ends.condition != "baseline"].unique()
 at_the_end = {name: stages.final_values(name, LAST_EPOCH) for name in regularised}
 at_the_end = {name: rows for name, rows in at_the_end.items() if len(rows)}
-final = [stages.effects(rows, MEASURES) for rows in at_the_end.values()]
+final = [stages.effects(rows, [*MEASURES, "fisher_rao"]) for rows in at_the_end.values()]
 if final:
     table = effects_table(pd.concat(final), ["condition", "seeds"])
     caption = "Each condition against the baseline, at the higher of their final uncertainties."

@@ -63,6 +63,7 @@ if not has_main_table and full_scale.empty and curves.empty:
 # %%
 FLATNESS, TRACE, ACCURACY = "relative_flatness", "gauss_newton_trace", "test_accuracy"
 MEASURES = [FLATNESS, TRACE, ACCURACY]
+MATCHED = [FLATNESS, "relative_flatness_centred", "fisher_rao"]  # the figure draws the first
 SCALES = {"full_scale": "Full scale", "curves": "Small scale"}
 PRE_SPECIFIED = {"full_scale": 0.1, "curves": study.profile.curves.uncertainty}
 ladders = {}
@@ -73,14 +74,14 @@ if len(curves):
 
 splits, matched = {}, {}
 for name, runs in ladders.items():
-    stages = Stages(runs, [FLATNESS])
+    stages = Stages(runs, MATCHED)
     split = stages.split(stages.values("epoch", runs.epochs.min()), FLATNESS)
     splits[name] = split.dropna(subset="ratio").set_index("condition")
 
-    effects = stages.effects(stages.values("uncertainty", PRE_SPECIFIED[name]), [FLATNESS])
+    effects = stages.effects(stages.values("uncertainty", PRE_SPECIFIED[name]), MATCHED)
     found = [effects.assign(which="pre-specified")]
     for condition in splits[name].index:
-        effects = stages.effects(stages.final_values(condition, runs.epochs.min()), [FLATNESS])
+        effects = stages.effects(stages.final_values(condition, runs.epochs.min()), MATCHED)
         found.append(effects.assign(which="final"))
     matched[name] = pd.concat(found).assign(scale=name)
 
@@ -89,8 +90,9 @@ if matched:
 
 
 def ratio_at(scale: str, condition: str, which: str) -> float:
-    """A condition's ratio at the "pre-specified" or the "final" uncertainty."""
-    return matched[scale].set_index(["condition", "which"]).effect[condition, which]
+    """The ratio of relative flatness at the "pre-specified" or the "final" uncertainty."""
+    effects = matched[scale].set_index(["measure", "condition", "which"]).effect
+    return effects[FLATNESS, condition, which]
 
 
 # %%

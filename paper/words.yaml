@@ -62,7 +62,6 @@ labels:
   within_high: Within, high
   rho: SAM's ρ
   label_noise: Random labels
-  label_noise=1: All labels random
   learning_rate: Learning rate
   batch_size: Batch size
   width: Width
@@ -77,6 +76,7 @@ patterns:
   adversarial_accuracy_margin_(\d+): Margin PGD at \1/255
   sam_sharpness_at_(.+): ρ = \1
   rho=(.+): ρ = \1
+  label_noise=1: All labels random
   label_noise=(.+): Random labels \1
 
 # The paper's three measures of sharpness; and each of reliability, with its better direction.
