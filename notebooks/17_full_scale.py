@@ -174,13 +174,12 @@ if len(shown):
 # sure beside the other run, at the time when that was as uncertain.
 
 # %%
-regularised = ends.condition[ends.condition != "baseline"].unique()
-at_the_end = {name: stages.final_values(name, LAST_EPOCH) for name in regularised}
+at_the_end = {name: stages.final_values(name, LAST_EPOCH) for name in stages.curves.controls}
 at_the_end = {name: rows for name, rows in at_the_end.items() if len(rows)}
 final = [stages.effects(rows, [*MEASURES, "fisher_rao"]) for rows in at_the_end.values()]
 if final:
     table = effects_table(pd.concat(final), ["condition", "seeds"])
-    caption = "Each condition against the baseline, at the higher of their final uncertainties."
+    caption = "Each condition against its control, at the higher of their final uncertainties."
     paper.table("full_scale_final", table, caption)
 
 # %% [markdown]
@@ -206,30 +205,30 @@ paper.table("full_scale_factors", split[columns], caption)
 
 
 # %%
-def over_baseline(rows: pd.DataFrame, condition: str, measure: str) -> pd.Series:
-    """For each seed, a condition's value of a measure over the baseline's."""
-    by_seed = rows.pivot(index="seed", columns="condition", values=measure)
-    return by_seed[condition] / by_seed["baseline"]
+def ratio_at_one_seed(rows: pd.DataFrame, condition: str, seed: int, measure: str) -> float:
+    """A condition's value of a measure over its control's, or NaN if either has none."""
+    effects = stages.effects(rows[rows.seed == seed], [measure])
+    return effects.set_index("condition").effect.get(condition, np.nan)
 
 
 seed_by_seed = []
 early = values["uncertainty", UNCERTAINTY]
 for name, late in at_the_end.items():
-    ratios = {
-        "ratio": over_baseline(after_epochs, name, "relative_flatness"),
-        "confidence": over_baseline(after_epochs, name, "uncertainty"),
-        "at_final_uncertainty": over_baseline(late, name, "relative_flatness"),
-        "at_fixed_uncertainty": over_baseline(early, name, "relative_flatness"),
-    }
-    seed_by_seed.append(pd.DataFrame(ratios).dropna(how="all").reset_index().assign(condition=name))
+    for seed in late.seed.unique():
+        ratios = {
+            "ratio": ratio_at_one_seed(after_epochs, name, seed, "relative_flatness"),
+            "confidence": ratio_at_one_seed(after_epochs, name, seed, "uncertainty"),
+            "at_final_uncertainty": ratio_at_one_seed(late, name, seed, "relative_flatness"),
+            "at_fixed_uncertainty": ratio_at_one_seed(early, name, seed, "relative_flatness"),
+        }
+        seed_by_seed.append({"condition": name, "seed": str(seed), **ratios})
 if seed_by_seed:
-    table = pd.concat(seed_by_seed).astype({"seed": str})[["condition", "seed", *ratios]]
     caption = (
-        f"Relative flatness over the baseline's, seed by seed: the ratio at epoch {LAST_EPOCH}, "
+        f"Relative flatness over the control's, seed by seed: the ratio at epoch {LAST_EPOCH}, "
         "the part of it that is confidence, and the ratio at equal uncertainty. That is taken at "
         f"the higher of the two final levels, and at the fixed level of {UNCERTAINTY}."
     )
-    paper.table("full_scale_seeds", table, caption)
+    paper.table("full_scale_seeds", pd.DataFrame(seed_by_seed), caption)
 
 # %% [markdown]
 # ## What we expected
@@ -259,11 +258,16 @@ our_best = ours.reindex(["augment_sam"]).iloc[0]
 their_gain = theirs[ACCURACY]["sam"] - theirs[ACCURACY]["baseline"]
 shares = split[split.measure == "relative_flatness"].set_index("condition").share
 
+try:
+    at_their_norm = baseline_at("fisher_rao", their_best.fisher_rao)[SUMMED].mean()
+except ValueError:  # in a short training the norm is still rising, and runs cannot be matched on it
+    at_their_norm = np.nan
+
 found = {
     "F1": baseline_at("loss", LOSS)[ACCURACY].mean() - theirs[ACCURACY]["baseline"],
     "F2": effect_of("sam", ACCURACY, "loss", LOSS),
     "F3": effect_of("sam", "relative_flatness", "loss", LOSS),
-    "F4": baseline_at("fisher_rao", their_best.fisher_rao)[SUMMED].mean() / their_best[SUMMED],
+    "F4": at_their_norm / their_best[SUMMED],
     "F5a": our_best[ACCURACY] - their_best[ACCURACY],
     "F5b": our_best[SUMMED] / their_best[SUMMED],
     "F6": shares.get("augment_sam", np.nan),

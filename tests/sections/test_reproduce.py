@@ -125,6 +125,17 @@ def test_full_scale_runs_at_toy_size(smoke):
     assert set(expectations.id.str[:2]) == {f"F{number}" for number in range(1, 9)}
 
 
+def test_full_scale_sets_each_condition_against_its_own_control(command, tmp_path):
+    arguments = ["reproduce", "--profile", "smoke", "--only", "full_scale", "--out", "out"]
+    run = command(tmp_path, [*arguments, "-p", "conditions", "augment_flatter"])
+    assert run.finish() == 0, run.output
+    runs = read_csv(tmp_path / "out" / "full_scale.csv")
+    flatness = runs[runs.rung.isna()].set_index("condition").relative_flatness
+    by_seed = read_csv(tmp_path / "out" / "tables" / "full_scale_seeds.csv").set_index("condition")
+    expected = flatness["augment_flatter"] / flatness["augment"]
+    assert by_seed.ratio["augment_flatter"] == pytest.approx(expected)
+
+
 def test_tables_have_a_csv_a_scale_and_no_nan(smoke):
     tables = list((smoke.out / "tables").glob("*.tex"))
     assert len(tables) > 25
