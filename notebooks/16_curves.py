@@ -246,8 +246,8 @@ paper.table("curves_grid_settings", table, caption)
 
 # %%
 correlations = []
-regularised = at_confidence.query("condition != @NOISE")
-for family, values in {"grid": on_grid[settings.loss], "conditions": regularised}.items():
+six_at_confidence = at_confidence.query("condition != @NOISE")
+for family, values in {"grid": on_grid[settings.loss], "conditions": six_at_confidence}.items():
     for measure in [*SHARPNESS, "relative_flatness_centred"]:
         means = values.groupby("condition")[[measure, "test_accuracy"]].mean().dropna()
         row = {"over": family, "measure": measure, "points": len(means)}
@@ -265,8 +265,8 @@ paper.table("curves_correlations", pd.DataFrame(correlations), caption, digits=2
 # there. A claim with several comparisons is judged by intervals that hold jointly.
 
 # %%
-c23 = judge("C23", stages.comparisons(regularised, "relative_flatness"), planned=True)
-c24 = judge("C24", stages.comparisons(regularised, "gauss_newton_trace"), planned=True)
+c23 = judge("C23", stages.comparisons(six_at_confidence, "relative_flatness"), planned=True)
+c24 = judge("C24", stages.comparisons(six_at_confidence, "gauss_newton_trace"), planned=True)
 kendall_of_trace = granulated_kendall(on_grid[settings.loss], GRID, "gauss_newton_trace")
 c26 = judge("C26", [kendall_of_trace], planned=True)
 

@@ -91,8 +91,9 @@ paper.rows("full_scale", every)
 # %%
 SHARPNESS = ["relative_flatness", "gauss_newton_trace"]
 MEASURES = [*SHARPNESS, "relative_flatness_centred", "test_accuracy"]
+COMPARED = [*MEASURES, "fisher_rao"]
 about_the_runs = f"{describe(every)}."
-stages = Stages(every, [*MEASURES, "fisher_rao", "relative_flatness_summed"])
+stages = Stages(every, [*COMPARED, "relative_flatness_summed"])
 reached = every[every.reached]
 
 # As text, the seed and the stage name a row in every panel of the table.
@@ -136,7 +137,7 @@ for name in ours.index:
 caption = (
     "Our means after the last epoch, above the paper's on all of CIFAR-10. An augmented run's "
     "Fisher-Rao norm and relative flatness are on augmented images. Our SAM sharpness is the limit "
-    f"of small steps. Ours: {describe(every)}."
+    f"of small steps. Ours: {about_the_runs}"
 )
 table = pd.DataFrame(rows, columns=["condition", "source", *TABLE_3])
 paper.table("full_scale_last_epoch", table, caption)
@@ -158,8 +159,7 @@ levels = [("epoch", LAST_EPOCH)] + [("uncertainty", u) for u in (0.2, UNCERTAINT
 levels += [("loss", rung) for rung in dict.fromkeys([*ladder.rungs[1:], LOSS])]
 values = {(at, level): stages.values(at, level) for at, level in levels}
 effects = pd.concat(
-    stages.effects(rows, ["loss", "uncertainty", *MEASURES, "fisher_rao"])
-    for rows in values.values()
+    stages.effects(rows, ["loss", "uncertainty", *COMPARED]) for rows in values.values()
 )
 paper.csv("tables/full_scale_effects.csv", effects_table(effects).data)
 
@@ -176,7 +176,7 @@ if len(shown):
 # %%
 at_the_end = {name: stages.final_values(name, LAST_EPOCH) for name in stages.curves.controls}
 at_the_end = {name: rows for name, rows in at_the_end.items() if len(rows)}
-final = [stages.effects(rows, [*MEASURES, "fisher_rao"]) for rows in at_the_end.values()]
+final = [stages.effects(rows, COMPARED) for rows in at_the_end.values()]
 if final:
     table = effects_table(pd.concat(final), ["condition", "seeds"])
     caption = "Each condition against its control, at the higher of their final uncertainties."

@@ -128,12 +128,17 @@ def draw_trainings(axes: Axes, runs: pd.DataFrame) -> None:
     in_the_panel = {"xycoords": "axes fraction", "ha": "center", "size": 7}
     axes.annotate("training", (0.76, 0.6), (0.9, 0.77), arrowprops=arrow, **in_the_panel)
     keys = [Line2D([], [], linewidth=0.7, **style(name)) for name in ends.condition.unique()]
-    keys.sort(key=lambda key: -len(key.get_label()))  # the room above the path narrows downwards
+    # The longest names go on top, where there is most room to the left of the lines.
+    keys.sort(key=lambda key: len(key.get_label()), reverse=True)
     axes.legend(handles=keys, loc="upper left", **SMALL)
 
 
 def draw_the_two_ratios(axes: Axes, runs: pd.DataFrame, split: pd.DataFrame) -> None:
-    """From the baseline's last epoch across, and then up, to the condition of the largest rest."""
+    """Mark one condition's ratio of uncertainty and its ratio of sharpness, as two dotted lines.
+
+    The lines run from the baseline's last epoch across, and then up. We take the condition with
+    the largest rest, since its end lies furthest above the other trainings' path.
+    """
     shown = split.loc[split.rest.idxmax()]
     baseline = runs[(runs.condition == "baseline") & runs.rung.isna()]
     x, y = stats.gmean(baseline[["uncertainty", FLATNESS]], nan_policy="omit")
@@ -156,12 +161,12 @@ def draw_split(axes: Axes, scale: str, conditions: list[str]) -> None:
         product = f"{times(row.ratio)} = {times(row.confidence)} × {times(row.rest)}"
         axes.annotate(product, (1, place - 0.11), (2, 0.5), va="bottom", **beside)
 
-        left = pd.Series({which: ratio_at(scale, name, which) for which in MARKS}).dropna()
-        for which, ratio in left.items():
+        ratios = pd.Series({which: ratio_at(scale, name, which) for which in MARKS}).dropna()
+        for which, ratio in ratios.items():
             axes.plot(ratio, place + 0.28, **MARKS[which])
-        if len(left):
-            text = ", then ".join(map(times, left))
-            axes.annotate(text, (max(*left, 1), place + 0.28), (5, -0.5), va="center", **beside)
+        if len(ratios):
+            text = ", then ".join(map(times, ratios))
+            axes.annotate(text, (max(*ratios, 1), place + 0.28), (5, -0.5), va="center", **beside)
 
     axes.use_sticky_edges = False  # or the longest bar ends at the panel's edge
     axes.axvline(1, color="0.6", linewidth=0.6, zorder=0)

@@ -39,6 +39,7 @@ def test_the_readmes_results_are_the_saved_ones():
     ]
     assert round(small["relative_flatness", "augment", "uncertainty", 0.05], 1) == 2.4
     assert round(effects["relative_flatness", "augment", "uncertainty", 0.1], 1) == 1.2
+    assert effects["gauss_newton_trace", "sam"].dropna().between(0.15, 0.25).all()
     for scale in (effects, small):
         assert scale["gauss_newton_trace", "sam"].max() < 0.5
         for condition in ("sam", "weight_decay", "weight_decay_sam"):

@@ -76,11 +76,13 @@ def _corruption_accuracy(run: Run) -> Result:
     cells = []
     corrupted_sets = iter(run.corruptions)
     first = next(corrupted_sets)
-    *_, sample = first
-    # One borrowing serves every set: on small images, it takes longer than a set's passes.
-    with objective_of(run.model, run.batch(sample.images, sample.labels)) as objective:
+    _, _, first_split = first
+    # Preparing the model takes longer than a pass over a small set, so it is done once for all.
+    first_batches = run.batch(first_split.images, first_split.labels)
+    with objective_of(run.model, first_batches) as objective:
         for name, severity, split in chain([first], corrupted_sets):
             batches = objective.other_batches(run.batch(split.images, split.labels))
+            # A model that draws random numbers gets the same ones for every set.
             with rewound(objective.runner.fresh_generators):
                 logits = _logits(objective, batches)
             cells.append((name, severity, 100 * _share_correct(logits, split.labels)))
